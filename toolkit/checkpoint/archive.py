@@ -5,8 +5,6 @@ holds a CRC-32 of all the bytes before it.
 """
 
 import argparse
-import contextlib
-import functools
 import math
 import os
 import re
@@ -14,6 +12,8 @@ import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import IO, Any
@@ -24,8 +24,7 @@ import torch
 from torch import Tensor
 from torch.serialization import get_safe_globals, safe_globals
 
-from toolkit.utils import UserError, logger, torch_compat
-from toolkit.utils.file_io import atomic_write
+from toolkit.utils import UserError, file_io, logger, torch_compat
 from toolkit.utils.tree import map_tensors
 
 from .lazy import LazyTensor
@@ -76,7 +75,7 @@ def write_archive(
         state: what to pass to `torch.save`.
         after_write: called with each block of bytes once it is written, and last with `END`.
     """
-    with atomic_write(path) as file:
+    with file_io.atomic_write(path) as file:
         writer: Any = _SummingWriter(file, after_write)
         torch.save(state, writer)
         if writer.error:
@@ -110,9 +109,9 @@ def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if lazily:
-        with contextlib.suppress(Exception):  # If the file is damaged, the ordinary load says how.
+        with suppress(Exception):  # If the file is damaged, the ordinary load says how.
             if not any(part.compress_type for part in ZipFile(archive.file).infolist()):
-                return map_tensors(functools.cache(archive.lazy), archive.load("meta"))
+                return map_tensors(cache(archive.lazy), archive.load("meta"))
     state = archive.load("cpu")
     if lazily:
         logger.warning("%s cannot be read a tensor at a time, so all of it is in memory.", path)

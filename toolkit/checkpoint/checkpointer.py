@@ -1,10 +1,10 @@
 """The checkpoints of one run folder: saving, pruning, and finding the one to resume from."""
 
-import contextlib
-import dataclasses
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from .shard_folder import write_shards
 from .snapshot import snapshot, write_gathered
 
 
-@dataclasses.dataclass
+@dataclass
 class Checkpointer:
     """Manages the checkpoints in a run's folder.
 
@@ -56,7 +56,7 @@ class Checkpointer:
         if RESUMABLE.fullmatch(name) and self.folder / name not in candidates:
             problems.append(f"{self.folder / name}, which {POINTER} names, is missing.")
         else:
-            with contextlib.suppress(Exception):  # The best checkpoint may be missing or damaged.
+            with suppress(Exception):  # The best checkpoint may be missing or damaged.
                 # The file is memory-mapped, so no weights are read.
                 best = torch.load(self.folder / BEST, "cpu", weights_only=True, mmap=True)
                 if all(best["iteration"] > step_of(path) for path in candidates):

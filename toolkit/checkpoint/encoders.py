@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.utils import State, UserError, log_caveat, torch_compat
 
@@ -124,7 +124,7 @@ def check_attention_heads(
     log_caveat("%s seems to hold %s", checkpoint.path, message)
 
 
-def _is_moco_v3_table(positions: torch.Tensor | None) -> bool:
+def _is_moco_v3_table(positions: Tensor | None) -> bool:
     """Recognise MoCo v3 by its fixed sine and cosine positions, even in renamed weights."""
     quarter = _VIT_S_WIDTH // 4
     with torch_compat.without_dispatch_modes():

@@ -1,16 +1,15 @@
 """Reading checkpoints, and the files of weights that transformers, timm and safetensors write."""
 
-import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from toolkit.runs import weights_path
-from toolkit.utils import State, StrPath, UserError, require
-from toolkit.utils.file_io import local_path, read_text
+from toolkit.utils import State, StrPath, UserError, file_io, require
 from toolkit.utils.tree import map_leaves
 
 from . import migrations
@@ -127,13 +126,13 @@ def open_checkpoint(path: StrPath, lazily: bool = True, verify: bool = True) -> 
 
 def weight_files(path: StrPath) -> list[Path]:
     """Return the file that a path, URL or folder stands for, or the files that its index lists."""
-    file = local_path(weights_path(path))
+    file = file_io.local_path(weights_path(path))
     inside = (file / f"{name}{suffix}" for name in _IN_FOLDER for suffix in ("", _INDEX))
     file = next(filter(Path.is_file, inside), file)
     if not file.name.endswith(_INDEX):
         return [file]
     try:
-        names = json.loads(read_text(file))["weight_map"].values()
+        names = json.loads(file_io.read_text(file))["weight_map"].values()
         return sorted({file.with_name(Path(name).name) for name in names})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{file} does not list shards under `weight_map`. Save it again.") from None
@@ -155,7 +154,7 @@ def _read_safetensors(file: Path, lazily: bool) -> dict[str, Tensor]:
         raise DamagedCheckpointError(file, str(error)) from None
     if not lazily:
         return mapped
-    return {name: LazyTensor.like(mapped[name], functools.partial(fetch, name)) for name in mapped}
+    return {name: LazyTensor.like(mapped[name], partial(fetch, name)) for name in mapped}
 
 
 def _read_small_parts(state: State) -> None:

@@ -1,7 +1,7 @@
 """Tensors whose values stay where they are, in a file or on other ranks, until they are used."""
 
-import functools
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -103,4 +103,4 @@ def _read(tensor: Tensor) -> Tensor:
 
 def read_all(state: object) -> Any:
     """Return `state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
-    return map_tensors(functools.cache(_read), state)
+    return map_tensors(cache(_read), state)

@@ -6,14 +6,15 @@ could run code. Therefore only tensors are stored here, and `.metadata` is never
 index says where each piece is, in plain values, and holds each file's checksum.
 """
 
-import functools
 import io
 import secrets
 from collections import ChainMap
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import RunError, State, comm
 
@@ -44,9 +45,9 @@ def write_shards(path: Path, state: object) -> State:
                 # first.
                 raise error.__context__ or error from None
 
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Tensor] = {}
 
-    def set_aside(tensor: torch.Tensor, name: str) -> dict[str, str]:
+    def set_aside(tensor: Tensor, name: str) -> dict[str, str]:
         key = f"{name}#{len(tensors)}" if name in tensors else name
         tensors[key] = tensor
         return {MARKER: key}
@@ -93,7 +94,7 @@ def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, Lazy
     return {
         name: LazyTensor.like(
             torch.empty(entry["shape"], dtype=entry["dtype"], device="meta"),
-            functools.partial(_read_rows, folder, entry),
+            partial(_read_rows, folder, entry),
         )
         for name, entry in index["tensors"].items()
     }
@@ -105,7 +106,7 @@ def existing_shard(path: Path, owner: Path) -> Path:
     return path
 
 
-def _read_rows(folder: Path, entry: dict[str, Any], rows: slice | None) -> torch.Tensor:
+def _read_rows(folder: Path, entry: dict[str, Any], rows: slice | None) -> Tensor:
     """Read some rows of a tensor from the pieces that hold them. A piece consists of whole rows."""
     length, *rest = entry["shape"]
     start, stop, _ = (rows or slice(None)).indices(length)

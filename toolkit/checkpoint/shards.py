@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .lazy import LazyTensor, read_all
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     """Return whether `tensor` is a DTensor, without the slow import of that class."""
     return hasattr(tensor, "device_mesh")
 
@@ -31,7 +32,7 @@ def shard_like(value: object, model: Any) -> Any:
 
     If `value` is lazy, only this rank's rows are read.
     """
-    if not (is_sharded(model) and isinstance(value, torch.Tensor) and value.shape == model.shape):
+    if not (is_sharded(model) and isinstance(value, Tensor) and value.shape == model.shape):
         return read_all(value)
     if is_sharded(value):
         return value
@@ -45,6 +46,6 @@ def shard_like(value: object, model: Any) -> Any:
     )
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local(tensor: Any) -> Tensor:
     """Return this rank's shard without copying it, or the tensor itself if it is not sharded."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor

@@ -1,9 +1,9 @@
 """Turning live training state into plain data, and writing it without gathering all of it."""
 
-import collections
 import copy
 import io
 import mmap
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ def _copy(value: Any, copy_tensor: Replace, path: str) -> Any:
         return value
     if torch.is_tensor(value):
         return copy_tensor(value, path)
-    if kind in (dict, collections.OrderedDict):
+    if kind in (dict, OrderedDict):
         result = copy.copy(value)  # Keep the attributes that a module's state dict has.
         for key, item in value.items():
             _copy(key, copy_tensor, f"a key of {path}")

@@ -1,10 +1,10 @@
 """Loading weights into a model: strictly, except for a new head when fine-tuning."""
 
-import collections
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.utils import State, StrPath, UserError, did_you_mean, logger, torch_compat
 
@@ -134,7 +134,7 @@ def _flattened(tree: Mapping[str, object], prefix: str = "") -> State:
 def _log_names(text: str, names: list[str]) -> None:
     """Log `names` after `text`, if there are any. Many are counted by top-level module instead."""
     if len(names) > 8:
-        counts = collections.Counter(name.partition(".")[0] for name in names)
+        counts = Counter(name.partition(".")[0] for name in names)
         names = [f"{top} ({count} tensors)" for top, count in counts.items()]
     if names:
         logger.info("%s: %s.", text, ", ".join(names))
@@ -187,7 +187,7 @@ def _unwrapped(name: str, own: State) -> str:
 
 
 def _differ(ours: object, theirs: object) -> bool:
-    if not isinstance(ours, torch.Tensor) or nn.parameter.is_lazy(ours):
+    if not isinstance(ours, Tensor) or nn.parameter.is_lazy(ours):
         return False
     return getattr(theirs, "shape", None) != ours.shape
 

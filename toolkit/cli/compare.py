@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.utils import ArgumentParser, Settings, UserError, credentials, printable
+from toolkit.utils import ArgumentParser, Settings, UserError, credentials, file_io, printable
 from toolkit.utils.chart import COLOURS
-from toolkit.utils.file_io import write_text
 from toolkit.utils.overwriting import protecting_files
 
 from .study.baseline import set_baseline
@@ -92,7 +91,7 @@ def main(argv: list[str]) -> None:
         with protecting_files(args.overwrite):
             if args.report:
                 page = as_html(table, chart, shlex.join(["toolkit", "compare", *argv]))
-                write_text(args.report.expanduser(), page)
+                file_io.write_text(args.report.expanduser(), page)
             if args.plot:
                 if chart is None:
                     raise UserError("There is nothing to plot: no run has logged a loss yet.")

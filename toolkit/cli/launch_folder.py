@@ -6,8 +6,7 @@ from pathlib import Path
 
 from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
-from toolkit.utils import credentials, signals
-from toolkit.utils.file_io import write_text
+from toolkit.utils import credentials, file_io, signals
 
 TAIL = 16_000  # how much of the end of a run's output is searched for its error
 
@@ -25,7 +24,7 @@ def freeze_config(folder: Path, cfg: CfgNode) -> Path:
     path = frozen_config_path(folder, cfg)
     RunFolder(folder).create()
     credentials.pass_on(cfg)
-    write_text(path, cfg.dump())
+    file_io.write_text(path, cfg.dump())
     return path
 
 

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 from toolkit.config.plugins import installed_plugins
-from toolkit.utils import ArgumentParser, UserError
-from toolkit.utils.file_io import new_folder, read_text, write_text
+from toolkit.utils import ArgumentParser, UserError, file_io
 
 _COPIED = (".py", ".yaml", ".md", ".toml")
 _TEMPLATE_NAME = re.compile("(toolkit_)?template")
@@ -35,11 +34,11 @@ def main(argv: list[str]) -> None:
     template = package / "template"
     if not template.is_dir():  # This is a checkout, and not an installed wheel.
         template = package.parent / "projects/template"
-    with new_folder(target) as draft:
+    with file_io.new_folder(target) as draft:
         for source in template.rglob("*"):
             relative = source.relative_to(template)
             if source.suffix in _COPIED and relative.parts[0] != "build":
-                text = _TEMPLATE_NAME.sub(name, read_text(source))
-                write_text(draft / _TEMPLATE_NAME.sub(name, str(relative)), text)
+                text = _TEMPLATE_NAME.sub(name, file_io.read_text(source))
+                file_io.write_text(draft / _TEMPLATE_NAME.sub(name, str(relative)), text)
     print(f"Wrote {target}. In that folder:\n")
     print(f"  pip install -e '.[test]'\n  toolkit train --config-file {name}/smoke\n  pytest")

@@ -1,11 +1,11 @@
 """`toolkit train`."""
 
 import argparse
-import functools
 import gc
 import os
 import sys
 import traceback
+from functools import partial
 
 from toolkit.config.loading import check_early, load_config
 from toolkit.utils import default_argument_parser, signals
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
             args.dist_url,
             args=(args,),
             start_method="fork" if can_fork else "spawn",
-            timeout=functools.partial(_join_timeout, args),
+            timeout=partial(_join_timeout, args),
         )
     return 0
 

@@ -1,21 +1,20 @@
 """Building a component from `{NAME, ARGS}`, after checking `ARGS` against its signature."""
 
-import contextlib
-import dataclasses
 import enum
-import functools
 import inspect
 import re
 import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean
+from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean, file_io
 from toolkit.utils.errors import Mistakes
-from toolkit.utils.file_io import is_url
 from toolkit.utils.registry import UnknownNameError, owner, signature_of
 
 from .keys import CONVERTERS, choose, find_key, shorten, to_path
@@ -27,7 +26,7 @@ from .section import component, is_component, to_plain
 _SEQUENCES = (list, tuple, Sequence, Iterable)
 
 
-@dataclasses.dataclass
+@dataclass
 class Bound:
     """A component whose arguments passed the checks, ready to be built."""
 
@@ -42,7 +41,7 @@ class Bound:
         arguments = {name: offered[name] for name in known if name in offered}
         for name, value in self.arguments.items():
             # A saved config lacks its tokens and passwords, so the component's defaults must serve.
-            if not credentials.has_mark(value) or is_url(value):
+            if not credentials.has_mark(value) or file_io.is_url(value):
                 arguments[name] = _build_nested(value, offered)
         missing = [n for n, p in known.items() if p.default is p.empty and n not in arguments]
         # A plain function is itself the callable, such as a loss, if the parameters that take the
@@ -55,7 +54,7 @@ class Bound:
             name = missing[0]
             raise UserError(f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}.")
         if is_the_callable:
-            return functools.partial(self.factory, **arguments)
+            return partial(self.factory, **arguments)
         try:
             return self.factory(**arguments)
         except ValueError as error:  # This is the usual way for a class to refuse an argument.
@@ -142,7 +141,7 @@ def _other_spellings(registry: Registry, name: str, key: str) -> Iterable[str]:
     """Yield the ways to get a model such as `resnet18`: from a library, or by its depth."""
     name = re.sub(r"[-_](?=\d+$)", "", name.lower())  # Papers write ResNet-50.
     for library in re.findall(r"(\w+)/NAME", registry.others):
-        with contextlib.suppress(UserError):  # The library lacks the name, or is not installed.
+        with suppress(UserError):  # The library lacks the name, or is not installed.
             registry.get(f"{library}/{name}")
             yield f"{library}/{name}"
     deep = re.fullmatch(r"(\w+?)(\d+)", name)

@@ -1,7 +1,7 @@
 """What to suggest for a key that does not exist."""
 
-import functools
 from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 
 from toolkit.utils import did_you_mean
@@ -11,7 +11,7 @@ from . import yaml_text
 from .plugins import installed_plugins
 
 
-@functools.cache
+@cache
 def foreign_keys() -> dict[str, str]:
     """Return what this toolkit has for each key of other toolkits."""
     path = Path(__file__).with_name("foreign_keys.yaml")

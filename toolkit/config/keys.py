@@ -1,15 +1,14 @@
 """The types and limits of config keys, and the conversion of values to those types."""
 
-import contextlib
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from toolkit.utils import UserError
-from toolkit.utils.file_io import is_url
+from toolkit.utils import UserError, file_io
 
 from . import lengths
 from .yaml_text import Plain, infer
@@ -25,7 +24,7 @@ def to_bool(value: object) -> bool:
 
 
 def to_int(value: object) -> int:
-    with contextlib.suppress(ArithmeticError):
+    with suppress(ArithmeticError):
         number = Decimal(str(value))
         if number % 1 == 0:  # This raises for a huge number, which `int` would be slow to convert.
             return int(number)
@@ -33,7 +32,7 @@ def to_int(value: object) -> int:
 
 
 def to_float(value: object) -> float:
-    with contextlib.suppress(ValueError):
+    with suppress(ValueError):
         number = float(str(value).lower().replace(".inf", "inf"))
         if not math.isnan(number):
             return number
@@ -49,7 +48,7 @@ def to_text(value: object) -> str:
 def to_path(value: object) -> str:
     """Make a path absolute, so that a saved config works from any folder. URLs are unchanged."""
     text = to_text(value)
-    return text if not text or is_url(text) else os.path.abspath(os.path.expanduser(text))
+    return text if not text or file_io.is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def to_factors(value: object) -> dict[str, float]:
@@ -88,7 +87,7 @@ CONVERTERS: dict[object, Callable[[object], Any]] = {
 """By kind of key, a function that converts a value, or raises a ValueError of what it expects."""
 
 
-@dataclasses.dataclass
+@dataclass
 class Key:
     """The declaration of one config key. `CfgNode.define` documents the fields."""
 

@@ -1,8 +1,8 @@
 """Lengths with units: `500` iterations, `2ep` epochs, `10%` of the run, `15min` of wall time."""
 
-import dataclasses
 import math
 import re
+from dataclasses import dataclass
 from fractions import Fraction
 
 from toolkit.utils import UserError
@@ -38,7 +38,7 @@ def seconds(length: Length) -> float | None:
     return float(amount * _SECONDS[unit]) if unit in _SECONDS else None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Timeline:
     """The size of a run, which is needed to convert epochs and percentages to steps.
 

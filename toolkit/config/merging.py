@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit.checkpoint.migrations import upgrade_config
-from toolkit.utils import Settings, StrPath, UserError, credentials
+from toolkit.utils import Settings, StrPath, UserError, credentials, file_io
 from toolkit.utils.errors import Mistakes, errors_in
-from toolkit.utils.file_io import read_text
 
 from . import plugins, yaml_text
 from .keys import Key, find_key
@@ -109,7 +108,7 @@ def read_layers(top: Path) -> dict[Path, Layer]:
             raise UserError(f"_BASE_ forms a cycle: {' -> '.join(map(str, (*heirs, path)))}.")
         if len(layers) + len(heirs) >= MAX_FILES:
             raise UserError(f"{top} inherits from more than the limit of {MAX_FILES} files.")
-        text = read_text(path, yaml_text.MAX_BYTES)
+        text = file_io.read_text(path, yaml_text.MAX_BYTES)
         tree = credentials.restore_all(yaml_text.parse(text, path) or {})
         if not isinstance(tree, dict):
             raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")

@@ -1,13 +1,13 @@
 """Finding and importing plugins: `.py` files, modules and installed entry points."""
 
 import ast
-import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from types import ModuleType
@@ -114,7 +114,7 @@ def plugin_that_offers(registry: Registry, name: str) -> str | None:
     """Return the installed plugin that registers `name`, importing plugins to find it, or None."""
     for plugin in installed_plugins():
         # A broken plugin must not hide the error that led here.
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             package = load_plugin(plugin).__name__
             if owner(registry.get(name)).startswith(package):
                 return plugin
@@ -135,7 +135,7 @@ def names_looked_up(modules: Iterable[ModuleType]) -> set[str]:
     """Return every `NAME` that the modules' source reads as `x.NAME` or `x["NAME"]`."""
     names = set()
     for file in chain(*_source_files(modules).values()):
-        with contextlib.suppress(SyntaxError, ValueError):  # The file may be half edited.
+        with suppress(SyntaxError, ValueError):  # The file may be half edited.
             for node in ast.walk(ast.parse(file.read_bytes())):
                 match node:
                     case ast.Attribute(_, name, ast.Load()) | ast.Subscript(_, ast.Constant(name)):

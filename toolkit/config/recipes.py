@@ -1,12 +1,11 @@
 """Finding a config by name among the shipped recipes and those of installed plugins."""
 
 import importlib.util
-import itertools
 import re
+from itertools import takewhile
 from pathlib import Path
 
-from toolkit.utils import StrPath, UserError, did_you_mean
-from toolkit.utils.file_io import local_path
+from toolkit.utils import StrPath, UserError, did_you_mean, file_io
 
 from .keys import find_key
 from .plugins import installed_plugins
@@ -55,7 +54,7 @@ def describe_recipe(path: Path) -> tuple[str, str]:
     starts with `# Result: `. Either is empty if the comment does not have it.
     """
     lines = path.read_text("utf-8-sig", errors="replace").lstrip().splitlines()
-    opening = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    opening = takewhile(lambda line: line.startswith("#"), lines)
     comment = "\n".join(re.sub("^#+ ?", "", line).rstrip() for line in opening)
     # An empty line, an indented example or the result also ends a sentence that has no full stop.
     prose = re.split(r"(?m)^(?:$| |Result: )", comment)[0].replace("\n", " ")
@@ -69,7 +68,7 @@ def recipe_name(path: Path) -> str:
 
 def find_config(name: StrPath, folder: Path = Path()) -> Path:
     """Return the real path of the config `name`: a file relative to `folder`, or else a recipe."""
-    path = (folder / local_path(name)).absolute()
+    path = (folder / file_io.local_path(name)).absolute()
     if path.suffix.lower() == ".py":
         raise UserError(f"{name} is Python, but a config is YAML. Name code in its PLUGINS.")
     if path.exists() and not path.is_dir():

@@ -1,13 +1,14 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
-import contextlib
-import dataclasses
 import random
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from toolkit.utils import seeding, torch_compat
@@ -47,7 +48,7 @@ class Request(NamedTuple):
         return even_slices(len(self.indices), min(self.chunks, len(self.indices)))
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Columns(Dataset[Any]):
     """A dataset of tensors with a row for each sample, nested in lists and dicts as a batch is."""
 
@@ -94,7 +95,7 @@ def read_chunks(
         )
     else:
         results = map_in_workers(_SampleReader(dataset, collate), requests, plan, workers)
-    with contextlib.closing(results):
+    with closing(results):
         for chunks in results:
             yield to_device(chunks, plan.device)
 
@@ -106,7 +107,7 @@ def _inside(rows: np.ndarray, requests: Iterable[Request]) -> Iterable[Request]:
 def _rows_of(tensors: object, indices: np.ndarray) -> Chunk:
     rows = torch.from_numpy(indices)
 
-    def take(column: torch.Tensor) -> torch.Tensor:
+    def take(column: Tensor) -> Tensor:
         try:
             return column.index_select(0, rows).contiguous()
         except (IndexError, RuntimeError):
@@ -161,7 +162,7 @@ class _SampleReader:
         else:
             samples = read_samples(self.dataset, indices)
         # A probe spoils a generator that has moved, which matters if this batch is kept.
-        with seeding.isolated_rng() if self.seeds_all else contextlib.nullcontext():
+        with seeding.isolated_rng() if self.seeds_all else nullcontext():
             moved = [seed for seed, number in watched.items() if probe(seed) != number]
         self.used += moved
         if moved and not self.seeds_all:
@@ -173,10 +174,10 @@ class _SampleReader:
         return collate_chunks(samples, request.slices(), self.collate)
 
 
-def _stack_arrays(arrays: Sequence[np.ndarray], collate_fn_map: object) -> torch.Tensor:
+def _stack_arrays(arrays: Sequence[np.ndarray], collate_fn_map: object) -> Tensor:
     """Stack small NumPy arrays at once. torch would first make a tensor of each."""
     if arrays[0].nbytes <= _SMALL_ARRAY_BYTES:
-        with contextlib.suppress(TypeError, ValueError):  # torch explains what does not fit.
+        with suppress(TypeError, ValueError):  # torch explains what does not fit.
             stacked = np.array(arrays)
             if stacked.dtype == arrays[0].dtype:
                 return torch.from_numpy(stacked)

@@ -1,11 +1,12 @@
 """Turning arrays, pandas objects, texts as labels and rows of tokens into tensors."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.utils import UserError
@@ -19,7 +20,7 @@ def is_column(value: object) -> bool:
     return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
 
 
-@dataclasses.dataclass
+@dataclass
 class Encoding:
     """How one model's data becomes tensors. The first data that it sees settles the names.
 
@@ -35,8 +36,8 @@ class Encoding:
 
     dtype: torch.dtype = torch.float32
     keeps_integers: bool = False
-    classes: list[str] = dataclasses.field(default_factory=list)
-    features: list[Any] = dataclasses.field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    features: list[Any] = field(default_factory=list)
     known_classes: Sequence[str] = ()
     known_features: Sequence[Any] = ()
     pad_token: int = 0
@@ -79,7 +80,7 @@ class Encoding:
 
     def targets(self, column: Any) -> tuple[Any, list[str]]:
         """Convert targets. Also return their classes, if they are text."""
-        if isinstance(column, torch.Tensor | tuple | Mapping):
+        if isinstance(column, Tensor | tuple | Mapping):
             return self.inputs(column), []
         if len(getattr(column, "columns", ())) == 1:
             column = column.iloc[:, 0]
@@ -90,8 +91,8 @@ class Encoding:
         targets = self._tensor(column)
         return targets if targets.is_floating_point() else targets.long(), []
 
-    def _tensor(self, column: object) -> torch.Tensor:
-        if isinstance(column, torch.Tensor):
+    def _tensor(self, column: object) -> Tensor:
+        if isinstance(column, Tensor):
             return column
         try:
             array = np.asarray(column)
@@ -130,6 +131,6 @@ def _in_known_order(names: list[Any], known: Sequence[Any]) -> list[Any]:
     return list(known) if set(names) <= set(known) else names
 
 
-def number_labels(labels: Iterable[str], classes: Sequence[str]) -> torch.Tensor:
+def number_labels(labels: Iterable[str], classes: Sequence[str]) -> Tensor:
     numbers = {name: number for number, name in enumerate(classes)}
     return torch.tensor([numbers[composed(label)] for label in labels])

@@ -1,7 +1,7 @@
 """Training loaders that combine other loaders, for a task that learns from several datasets."""
 
-import collections
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -88,7 +88,7 @@ class MixedLoader(_Combination):
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         choices = self._choices()
-        taken = collections.Counter(itertools.islice(choices, start))
+        taken = Counter(itertools.islice(choices, start))
         steps = {name: loader.steps(taken[name]) for name, loader in self.loaders.items()}
         for name in choices:
             yield [Chunk((name, batch), count) for batch, count in next(steps[name])]

@@ -1,11 +1,11 @@
 """Data in the forms that a caller passes to `fit`: a dataset, a DataLoader, or columns."""
 
-import contextlib
 import copy
-import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -287,7 +287,7 @@ class _Prepared(Selected):
         if self.prepared_in != os.getpid():
             if get_worker_info() is None:
                 # The training process is no worker, so it is prepared only if the dataset needs it.
-                with contextlib.suppress(AttributeError, TypeError):
+                with suppress(AttributeError, TypeError):
                     return read()
             worker: Any = get_worker_info() or WorkerInfo(1, 0, None)
             info = WorkerInfo(worker.num_workers, worker.id, self.dataset)
@@ -311,7 +311,7 @@ def _suit_collate(dataset: Any, encoding: Encoding, numbers_labels: bool) -> Non
         key = 1
     if numbers_labels and key and isinstance(item[key], str):
         dataset.classes = encoding.classes_with(dataset[row][key] for row in range(len(dataset)))
-        dataset.collate = functools.partial(_numbered, dataset.collate, key, dataset.classes)
+        dataset.collate = partial(_numbered, dataset.collate, key, dataset.classes)
 
 
 def _numbered(collate: Collate, key: str | int, classes: list[str], items: list[Any]) -> Any:
@@ -321,7 +321,7 @@ def _numbered(collate: Collate, key: str | int, classes: list[str], items: list[
     return batch
 
 
-@dataclasses.dataclass
+@dataclass
 class _Only:
     """The collate function for `DataLoader(batch_size=None)`, whose items are whole batches."""
 

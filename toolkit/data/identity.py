@@ -4,11 +4,11 @@ Two samples are the same if their inputs are, whatever their targets. A sample's
 dataset's `sample_input(index)` returns, or else its file, or else its item without the target.
 """
 
-import contextlib
 import copy
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ def _reader(dataset: Any) -> Callable[[int], Any]:
     dataset = for_evaluation(dataset)
     # Training and test data often differ only in their `transform`, as torchvision names it.
     if "transform" in getattr(dataset, "__dict__", ()):
-        with contextlib.suppress(Exception):  # The dataset may need what its transform returns.
+        with suppress(Exception):  # The dataset may need what its transform returns.
             plain = copy.copy(dataset)
             plain.transform = lambda sample: sample
             plain[0]
@@ -114,7 +114,7 @@ def for_evaluation(dataset: Any) -> Any:
 def is_random(read: Callable[[int], object], rows: Sequence[int], trials: int) -> bool:
     """Return whether reading some of the samples at `rows` twice gives different items."""
     some = (rows[place] for place in np.linspace(0, len(rows) - 1, trials, dtype=int))
-    with seeding.isolated_rng(0), contextlib.suppress(Exception):
+    with seeding.isolated_rng(0), suppress(Exception):
         return any(digest(read(row)) != digest(read(row)) for row in some)
     return False
 
@@ -124,7 +124,7 @@ def _item_ids(items: Iterable[object], limit: int, deadline: float) -> list[int]
     ids: list[int] = []
     size = 0
     # An item that cannot be read is reported by the loader, which knows how to explain it.
-    with contextlib.suppress(Exception):
+    with suppress(Exception):
         for item in items:
             if len(ids) >= limit or size > _MOST_BYTES or time.monotonic() > deadline:
                 return [*ids, 0]

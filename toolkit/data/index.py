@@ -1,18 +1,19 @@
 """`Index`: the facts about a dataset's samples. No other code probes a dataset's attributes."""
 
 import bisect
-import contextlib
 import inspect
-import itertools
 import os
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from toolkit.utils import StrPath, digest, signature_of
@@ -74,7 +75,7 @@ class PackedStrings(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         packed = self._bytes.numpy().data
-        for start, end in itertools.pairwise(self._offsets.numpy().data):
+        for start, end in pairwise(self._offsets.numpy().data):
             yield os.fsdecode(packed[start:end].tobytes())
 
 
@@ -236,7 +237,7 @@ def inner_datasets(dataset: Any) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]
         if isinstance(part, Subset):
             pending.append((part.dataset, np.asarray(part.indices, np.int64)[rows], places))
         elif isinstance(part, ConcatDataset):
-            bounds = itertools.pairwise([0, *part.cumulative_sizes])
+            bounds = pairwise([0, *part.cumulative_sizes])
             for inner, (start, end) in zip(part.datasets, bounds, strict=True):
                 inside = (start <= rows) & (rows < end)
                 pending.append((inner, rows[inside] - start, places[inside]))
@@ -266,18 +267,18 @@ def _as_array(column: object) -> np.ndarray | None:
     first = _first(column)
     if not (np.isscalar(first) or getattr(first, "ndim", None) == 0):
         return None
-    return np.asarray(column.cpu() if isinstance(column, torch.Tensor) else column)
+    return np.asarray(column.cpu() if isinstance(column, Tensor) else column)
 
 
 def _concatenated(columns: list[Any]) -> Any:
     kinds = {(type(column), getattr(column, "shape", ())[1:]) for column in columns}
-    if len(kinds) == 1 and isinstance(columns[0], torch.Tensor):
+    if len(kinds) == 1 and isinstance(columns[0], Tensor):
         return torch.cat(columns)
     if len(kinds) == 1 and isinstance(columns[0], np.ndarray):
         return np.concatenate(columns)
     kind = PackedStrings if isinstance(columns[0], PackedStrings) else list
     lists = (each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in columns)
-    return kind(itertools.chain.from_iterable(lists))
+    return kind(chain.from_iterable(lists))
 
 
 def _stored_values(dataset: Any) -> Iterator[object]:
@@ -293,12 +294,12 @@ def _stored_values(dataset: Any) -> Iterator[object]:
         values = [value for part in inner for value in _stored_values(part)]
         if values or index.paths is not None:
             yield from [*values, np.asarray(own.get("indices", ()))]
-    elif isinstance(dataset, list | tuple | np.ndarray | torch.Tensor | Mapping):
+    elif isinstance(dataset, list | tuple | np.ndarray | Tensor | Mapping):
         yield from _leaves(dataset)
     elif index.size:
         for name, value in own.items():
             # Other mappings than a plain dict may be open files, which must not be read.
-            columns = itertools.islice(value.values(), 100) if type(value) is dict else [value]
+            columns = islice(value.values(), 100) if type(value) is dict else [value]
             is_data = any(_is_column(column, index.size) for column in columns)
             is_scratch = any(word in name.lower() for word in _SCRATCH)
             if name in ("tensors", "table") or (is_data and not is_scratch):
@@ -307,7 +308,7 @@ def _stored_values(dataset: Any) -> Iterator[object]:
 
 def _leaves(value: Any) -> Iterator[object]:
     """Yield the numbers, texts and arrays in any containers. Other objects are ignored."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
     if is_dense or (isinstance(value, np.ndarray) and value.dtype.kind not in "OU"):
         yield value[:: value.nbytes // _ALL_ARRAY_BYTES + 1] if value.ndim else value[None]
     elif isinstance(value, Mapping):
@@ -361,6 +362,6 @@ def stat_files(paths: Iterable[StrPath]) -> np.ndarray:
 
 def read_file(path: StrPath, limit: int = -1) -> bytes:
     """Return a file's first bytes, or none if it is unreadable, which a loader will report."""
-    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+    with suppress(OSError, ValueError), open(path, "rb") as file:
         return file.read(limit)
     return b""

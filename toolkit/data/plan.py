@@ -1,7 +1,7 @@
 """How each step's batch is divided over ranks and accumulation chunks."""
 
-import dataclasses
-import functools
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import torch
 
@@ -9,13 +9,13 @@ from toolkit.utils import comm, seeding
 from toolkit.utils.device import CPU
 
 
-@functools.cache
+@cache
 def even_slices(size: int, count: int) -> list[slice]:
     """Divide `size` samples into `count` chunks. Callers share the list, and must not change it."""
     return [slice(part.start, part.stop) for part in comm.split_evenly(range(size), count)]
 
 
-@dataclasses.dataclass
+@dataclass
 class LoaderNumbers:
     """Numbers a run's training loaders in the order they are built, to give each its own seed.
 
@@ -27,7 +27,7 @@ class LoaderNumbers:
     next: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class BatchPlan:
     """What a loader needs to know about the run: the batch size, seed, device, workers and rank.
 
@@ -58,12 +58,10 @@ class BatchPlan:
     start_method: str | None = None
     test_batch_size: int = 256
     max_test_samples: int | None = None
-    rank: int = dataclasses.field(default_factory=comm.get_rank)
-    world_size: int = dataclasses.field(default_factory=comm.get_world_size)
+    rank: int = field(default_factory=comm.get_rank)
+    world_size: int = field(default_factory=comm.get_world_size)
     drop_last: bool = True
-    loader_numbers: LoaderNumbers | None = dataclasses.field(
-        default=None, compare=False, repr=False
-    )
+    loader_numbers: LoaderNumbers | None = field(default=None, compare=False, repr=False)
 
     def for_next_loader(self) -> "BatchPlan":
         """Return the plan for a new training loader.
@@ -76,9 +74,9 @@ class BatchPlan:
         if number >= 0:
             numbers.next += 1
         seed = seeding.derive_seed(self.seed, "loader", number)
-        return dataclasses.replace(self, seed=seed) if number else self
+        return replace(self, seed=seed) if number else self
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> range:
         """The positions of this rank's samples in the whole batch."""
         return comm.split_evenly(range(self.batch_size), self.world_size)[self.rank]
@@ -95,7 +93,7 @@ class BatchPlan:
             return range(size)
         return comm.split_evenly(range(size), self.world_size)[self.rank]
 
-    @functools.cached_property
+    @cached_property
     def chunks(self) -> list[slice]:
         """The accumulation chunks, as slices of this rank's part of the batch."""
         return even_slices(len(self.rows), self.accumulation_steps)

@@ -1,12 +1,12 @@
 """`RunData`: a run's training data, split once, and the record of it that checkpoints keep."""
 
-import contextlib
 import copy
-import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ _SPLIT_KEYS = ("VAL_FRACTION", "FOLDS", "FOLD", "SPLIT_SEED")
 Record = dict[str, Any]
 
 
-@contextlib.contextmanager
+@contextmanager
 def building_data(cfg: CfgNode, split: str) -> Iterator[None]:
     """Build the data of `split` as the trainer does. Every rank must enter this context.
 
@@ -94,7 +94,7 @@ class RunData:
         """The dataset that `DATASETS.VAL_FRACTION` or `FOLDS` holds out, or None."""
         return self._parts[1] if splits.holds_out(self._cfg) else None
 
-    @functools.cached_property
+    @cached_property
     def _parts(self) -> tuple[Any, Any]:
         with building_data(self._cfg, "TRAIN"):
             dataset = self._build(self._cfg)

@@ -1,11 +1,12 @@
 """Samplers, which compute the order of an epoch's samples from a generator seeded for the epoch."""
 
-import collections
-import itertools
+from collections import Counter
 from collections.abc import Callable, Sized
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.config import CfgNode, Count, Share
 
@@ -128,14 +129,14 @@ def repeat_factor(dataset: Sized, threshold: Share = 0.001) -> Sampler:
     label_sets = index_of(dataset).column("label_sets")
     if label_sets is None:
         label_sets = _per_sample(dataset, "labels").view(-1, 1).tolist()
-    counts = collections.Counter(itertools.chain.from_iterable(map(set, label_sets)))
+    counts = Counter(chain.from_iterable(map(set, label_sets)))
     rarest = [
         min((counts[label] for label in labels), default=len(dataset)) for labels in label_sets
     ]
     factors = (threshold * len(dataset) / torch.tensor(rarest).double()).sqrt().clamp(1)
     ends = factors.cumsum(0)
 
-    def draw(generator: torch.Generator) -> torch.Tensor:
+    def draw(generator: torch.Generator) -> Tensor:
         # Points one apart, from one random start, hit each sample as often as its rounded factor.
         start = torch.rand(1, generator=generator, dtype=torch.float64) * ends[-1]
         points = (start + torch.arange(int(ends[-1].ceil()))) % ends[-1]
@@ -176,7 +177,7 @@ def grouped(
         raise ValueError(f"the dataset's `{by}` must have one number for each sample")
     draw_epoch = shuffle(dataset) if base is None else as_sampler(base)
 
-    def draw(generator: torch.Generator) -> torch.Tensor:
+    def draw(generator: torch.Generator) -> Tensor:
         order = torch.as_tensor(draw_epoch(generator)).flatten()
         batches = len(order) // size
         if not batches:
@@ -192,20 +193,20 @@ def grouped(
     return draw
 
 
-def _draw(weights: torch.Tensor) -> Sampler:
+def _draw(weights: Tensor) -> Sampler:
     if not (weights.isfinite().all() and weights.min() >= 0 and weights.sum() > 0):
         raise ValueError("weights must be finite, not negative, and not all zero")
     # torch.multinomial is not used, because it cannot draw from more than 2^24 samples.
     cumulative = weights.cumsum(0)
 
-    def draw(generator: torch.Generator) -> torch.Tensor:
+    def draw(generator: torch.Generator) -> Tensor:
         uniform = torch.rand(len(weights), generator=generator, dtype=torch.float64)
         return torch.searchsorted(cumulative, (1 - uniform) * cumulative[-1])
 
     return draw
 
 
-def _per_sample(dataset: Sized, attribute: str) -> torch.Tensor:
+def _per_sample(dataset: Sized, attribute: str) -> Tensor:
     column = index_of(dataset).column(attribute)
     if column is not None:
         return torch.as_tensor(column).cpu()

@@ -1,7 +1,5 @@
 """Which columns of a table hold the targets, and what their cells mean."""
 
-import contextlib
-import dataclasses
 import itertools
 import json
 import math
@@ -9,6 +7,8 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -328,7 +328,7 @@ def _read_numbers(cells: _Cells, columns: Columns, key: str) -> Targets:
     return Targets(columns, names, np.arange(len(cells.numbers)), np.hstack(parts))
 
 
-@dataclasses.dataclass
+@dataclass
 class _LabelReader:
     """Reads labels from `columns`. The other attributes are the arguments of `read_targets`."""
 
@@ -535,7 +535,7 @@ def _entry_names(column: str, width: int) -> list[str]:
 
 def _list_items(cell: str) -> list[str]:
     """The items of a list as JSON, Python or NumPy writes it, with or without quotes."""
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
+    with suppress(ValueError, TypeError, RecursionError):
         return list(map(str, json.loads(cell)))
     quoted = [text[1:-1] for text in re.findall("'[^']*'|\"[^\"]*\"", cell)]
     return quoted or cell[1:-1].split("," if "," in cell else None)

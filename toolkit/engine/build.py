@@ -1,8 +1,8 @@
 """Building the parts of a run from a config. Each part gets its own random seed."""
 
-import dataclasses
 import secrets
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import nn
@@ -330,4 +330,4 @@ def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
     warmup = timeline.steps(solver.WARMUP, "SOLVER.WARMUP")
     if warmup > timeline.max_iter:
         logger.warning("SOLVER.WARMUP (%d steps) is longer than the run.", warmup)
-    return dataclasses.replace(timeline, warmup=warmup)
+    return replace(timeline, warmup=warmup)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.checkpoint.shards import local, shard_like
 from toolkit.config import CfgNode
@@ -37,7 +37,7 @@ class Ema:
     def __init__(self, model: nn.Module, settings: CfgNode, phases: set[str]) -> None:
         self.settings = settings
         self.phases = phases
-        tracked: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
+        tracked: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         for module in model.modules():
             if isinstance(module, BATCH_NORM):
                 tracked += [b for b in module.buffers() if b.is_floating_point()]
@@ -78,7 +78,7 @@ class Ema:
             live.copy_(average)
             average.copy_(held)
 
-    def load(self, averages: Mapping[str, torch.Tensor], updates: int) -> None:
+    def load(self, averages: Mapping[str, Tensor], updates: int) -> None:
         self.updates = updates
         for name, average in self.averages.items():
             average.copy_(shard_like(averages[name], average))

@@ -1,7 +1,7 @@
 """The hooks that a config can name."""
 
-import contextlib
-import itertools
+from contextlib import ExitStack
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ HOOK_REGISTRY = Registry("hook")
 """The subclasses of `HookBase` that the config key `HOOKS` can name."""
 
 
-@HOOK_REGISTRY.register(name="profiler")
+@HOOK_REGISTRY.register("profiler")
 class Profiler(HookBase):
     """Records a profiler trace of a few steps, for Perfetto or chrome://tracing.
 
@@ -69,7 +69,7 @@ class Profiler(HookBase):
         logger.info("Wrote the profiler trace %s.", path)
 
 
-@HOOK_REGISTRY.register(name="precise_bn")
+@HOOK_REGISTRY.register("precise_bn")
 class PreciseBN(HookBase):
     """Measures BatchNorm's statistics anew before each evaluation (Wu and Johnson, 2021).
 
@@ -109,7 +109,7 @@ class PreciseBN(HookBase):
 
         loop = self.trainer
         with (
-            contextlib.ExitStack() as hooks,
+            ExitStack() as hooks,
             torch.no_grad(),
             loop.optimization.placement.whole(),
             scratch_buffers(loop.task),
@@ -118,8 +118,8 @@ class PreciseBN(HookBase):
         ):
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(add))
-            for chunks in itertools.islice(loop.loader.steps(loop.steps_done), self.steps):
-                for phase, chunk in itertools.product(loop.task.phases(), chunks):
+            for chunks in islice(loop.loader.steps(loop.steps_done), self.steps):
+                for phase, chunk in product(loop.task.phases(), chunks):
                     phase.loss(chunk.batch)
         for layer in self._layers:
             count, total, squares = comm.all_reduce_sum(sums[layer])

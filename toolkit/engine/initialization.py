@@ -7,8 +7,7 @@ import torch
 
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, index_of
-from toolkit.data.subsets import select
+from toolkit.data import BatchPlan, index_of, select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.utils import State, UserError, logger, seeding

@@ -1,9 +1,9 @@
 """A job's ownership of its folder, from taking the lock to recording how the job ended."""
 
-import contextlib
 import os
 import secrets
 import socket
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -11,9 +11,8 @@ from toolkit.launch.supervisor import record_failures_in
 from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
 from toolkit.runs.status import FILE_ONLY, FIRST_FAILURE, StatusFile
-from toolkit.utils import UserError, comm, logger, signals
+from toolkit.utils import UserError, comm, file_io, logger, signals
 from toolkit.utils.errors import Paused, Preempted, RunError, summarize
-from toolkit.utils.file_io import guarding_writes
 
 _LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 
@@ -32,13 +31,13 @@ class Job:
         self.folder = folder.absolute()
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as self._held:
+        with ExitStack() as self._held:
             names = comm.decided_by_main(self._lock)
             if isinstance(names, Preempted):
                 raise names
             seen = None
             # Keep the lock file open, so that no other file can reuse its inode number.
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 lock_file = self._held.enter_context(open(self.folder / LOCK))
                 seen = identity(self.folder), identity(lock_file)
             self._status = StatusFile(self.folder, *names, seen)
@@ -86,7 +85,7 @@ class Job:
 
     def begin(self, steps_saved: int, max_iter: int) -> None:
         """Mark the run as running. From here on, the job checks before each write and on waking."""
-        self._held.enter_context(guarding_writes(self.check))
+        self._held.enter_context(file_io.guarding_writes(self.check))
         self._held.enter_context(signals.on_waking(self.check))
         self.check()
         self._steps_saved = steps_saved
@@ -97,7 +96,7 @@ class Job:
         """Record in the status that a checkpoint after `steps` steps is on disk."""
         self._steps_saved = steps
         # The checkpoint is safe, so go on. If the fault lasts, the next save reports it.
-        with contextlib.suppress(RunError):
+        with suppress(RunError):
             self._write("running")
 
     def _write(self, state: str) -> None:

@@ -1,6 +1,5 @@
 """A run's log, and what the run says there about its environment, its model and its config."""
 
-import contextlib
 import logging.handlers
 import os
 import platform
@@ -8,6 +7,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -25,15 +25,14 @@ from toolkit.config.plugins import (
     names_looked_up,
     source_digests,
 )
-from toolkit.data.index import index_of
+from toolkit.data import index_of
 from toolkit.launch.environment import unused_allocation
 from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import Datasets, comm, credentials, log_caveat, logger, seeding
+from toolkit.utils import Datasets, comm, credentials, file_io, log_caveat, logger, seeding
 from toolkit.utils import device as devices
-from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device
 
 from .runtime import Runtime
@@ -95,7 +94,7 @@ class RunLog(logging.Handler):
         if comm.is_main_process() and not getattr(record, "file_only", False):
             warning = "warning: " if record.levelno >= logging.WARNING else ""
             # A closed terminal must not end the run.
-            with contextlib.suppress(OSError, UnicodeError):
+            with suppress(OSError, UnicodeError):
                 print(warning + self.format(record), flush=True)
 
 
@@ -163,7 +162,7 @@ def _log_start(runtime: Runtime, folder: Path) -> None:
         logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
     if comm.is_main_process():
-        write_text(folder / ENVIRONMENT, yaml_text.dump(brief | details))
+        file_io.write_text(folder / ENVIRONMENT, yaml_text.dump(brief | details))
 
 
 def log_sizes(*groups: Datasets) -> None:

@@ -1,8 +1,8 @@
 """The training loop, and the hooks that it calls."""
 
-import contextlib
-import dataclasses
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,8 @@ from toolkit.config import Length
 from toolkit.data import Chunk, TrainLoader
 from toolkit.tasks import Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.utils import Results, State, UserError, seeding, signals
+from toolkit.utils import Results, State, UserError, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory, forget_cudnn_dropout
-from toolkit.utils.events import Kind
 
 from .build import build_timeline, place_task
 from .runtime import Runtime
@@ -170,7 +169,7 @@ class TrainingLoop:
         optimization: Optimization | None = None,
     ) -> None:
         if optimization is None:
-            runtime = dataclasses.replace(Runtime.from_config(task.cfg), plan=loader.plan)
+            runtime = replace(Runtime.from_config(task.cfg), plan=loader.plan)
             task.info.setdefault("modes", chosen_modes(task))
             optimization = Optimization(place_task(task, runtime), build_timeline(task.cfg, loader))
         self.task = task
@@ -208,7 +207,7 @@ class TrainingLoop:
             for hook in self.hooks:
                 hook.after_train()
 
-    @contextlib.contextmanager
+    @contextmanager
     def running(self) -> Iterator[None]:
         """Call the hooks' `before_train`, and keep the loader open for `run_step` in the block."""
         for hook in self.hooks:
@@ -236,7 +235,7 @@ class TrainingLoop:
         with (
             explaining_out_of_memory(cure),
             signals.interruptions(allowed=False),
-            contextlib.closing(self._read()) as self._batches,
+            closing(self._read()) as self._batches,
         ):
             yield
 
@@ -343,7 +342,7 @@ class TrainingLoop:
         self.optimization.batch = batch
         self.chunks = [Chunk(batch, self.chunks[0].count)]
 
-    def log(self, name: str, value: Any, kind: Kind = "scalar") -> None:
+    def log(self, name: str, value: Any, kind: events.Kind = "scalar") -> None:
         """Report a value to every writer. The arguments are those of `toolkit.utils.events.log`."""
         self.storage.put(name, value, kind)
 
@@ -351,7 +350,7 @@ class TrainingLoop:
         """Make the current step the run's last. Every rank must call this in the same step."""
         self.stopped_early = True
 
-    @contextlib.contextmanager
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Return a context for using the model as validation does, without affecting training.
 

@@ -1,7 +1,7 @@
 """Conversions of a task that leave what it computes as it is: float32 weights, and synced norms."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def sync_batch_norms(module: nn.Module) -> None:
         if type(child) in _PLAIN_NORMS:
             module.add_module(name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
         elif isinstance(child, torch_compat.BatchNorm) and not isinstance(child, nn.SyncBatchNorm):
-            vars(child)["forward"] = functools.partial(_forward_synced, child.forward)
+            vars(child)["forward"] = partial(_forward_synced, child.forward)
         sync_batch_norms(child)
 
 

@@ -1,11 +1,11 @@
 """Finding the checkpoint to resume from, and checking what has changed since it was written."""
 
-import contextlib
 import filecmp
 import os
 import re
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,7 +137,7 @@ def starting_files(cfg: CfgNode, earlier: State) -> dict[str, list[int]]:
     now = {}
     for key, value in flatten(cfg).items():
         if key.startswith(("MODEL.", "TASK.")) and os.path.isabs(str(value)):
-            with contextlib.suppress(OSError):  # It may be a folder, or no longer be needed.
+            with suppress(OSError):  # It may be a folder, or no longer be needed.
                 now[key] = list(map(checksum, weight_files(value)))
     first: dict[str, list[int]] = earlier.get(STARTING_FILES, now)
     replaced = {key: "replaced" for key in now if first.get(key, now[key]) != now[key]}

@@ -1,10 +1,10 @@
 """The hardware settings of a config: device, threads, precision and the division of batches."""
 
-import contextlib
-import dataclasses
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -19,7 +19,7 @@ from toolkit.utils import device as devices
 _MAX_AUTO_WORKERS = 8
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Runtime:
     """How this rank computes: its device, precision, threads and share of each batch.
 
@@ -67,7 +67,7 @@ class Runtime:
             amp_dtype = devices.half_dtype(device) if name == "auto" else getattr(torch, name)
         return cls(cfg, _plan(cfg, device), amp_dtype, threads)
 
-    @contextlib.contextmanager
+    @contextmanager
     def applied(self, training: bool = True) -> Iterator[None]:
         """Return a context that applies the process-wide torch settings, and then restores them.
 
@@ -102,10 +102,10 @@ class Runtime:
         """The type of the forward pass: `float32`, `bfloat16` or `float16`."""
         return str(self.amp_dtype or torch.float32).removeprefix("torch.")
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         """Return the context for forward passes: `torch.autocast` if AMP is on, else a no-op."""
         if self.amp_dtype is None:
-            return contextlib.nullcontext()
+            return nullcontext()
         return torch.autocast(self.device.type, self.amp_dtype)
 
 

@@ -1,8 +1,8 @@
 """Evaluating a task, in a run or from a checkpoint, and showing the results."""
 
-import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +47,16 @@ class Scorer:
         self.task = placement.task
         self.plan = placement.runtime.plan
 
-    @contextlib.contextmanager
+    @contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside the block, the model holds its averaged weights, if it has any."""
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             if self.ema:
                 self.ema.swap()
                 undo.callback(self.ema.swap)
             yield
 
-    @contextlib.contextmanager
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Use eval mode, no gradients, the run's precision, and the same seed every time."""
         runtime = self.placement.runtime
@@ -120,9 +120,7 @@ class Scorer:
 
     def _one_batch(self) -> BatchPlan:
         size = self.plan.test_batch_size
-        return dataclasses.replace(
-            self.plan, rank=0, world_size=1, max_test_samples=size, num_workers=0
-        )
+        return replace(self.plan, rank=0, world_size=1, max_test_samples=size, num_workers=0)
 
 
 def _plain(results: Results) -> Results:

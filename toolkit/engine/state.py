@@ -1,8 +1,8 @@
 """A run's whole state: saving it when that is due, and restoring it."""
 
-import dataclasses
 import math
 import time
+from dataclasses import dataclass
 
 import torch
 
@@ -23,7 +23,7 @@ from .writers.reporter import Reporter
 _CHECK_PERIOD_S = 1.0
 
 
-@dataclasses.dataclass
+@dataclass
 class TrainingState:
     """Saves and restores a run. Every rank must make the same calls.
 

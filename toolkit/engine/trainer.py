@@ -1,12 +1,12 @@
 """The default trainer, which builds a run from a config and trains it to the end."""
 
 import argparse
-import contextlib
 import datetime
 import gc
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,11 +20,10 @@ from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.build import describe_groups
-from toolkit.utils import Results, UserError, allocator, comm, log_caveat, logger, signals
+from toolkit.utils import Results, UserError, allocator, comm, events, log_caveat, logger, signals
 from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
 from toolkit.utils.errors import Paused, Preempted
-from toolkit.utils.events import EventStorage
 from toolkit.utils.tree import tensors_in
 
 from . import build, log
@@ -140,12 +139,12 @@ class DefaultTrainer(build.TaskSource):
         self._debug = debug
         self._started = time.monotonic()
         self._log = log.RunLog()
-        self._storage = EventStorage()
+        self._storage = events.EventStorage()
         self._job = Job(self.output_dir)
         self._checkpointer = Checkpointer(
             self.output_dir, cfg.CHECKPOINT.KEEP_LAST, is_sharding(cfg), self._job.saved
         )
-        with self._log, self._storage.activate(), contextlib.ExitStack() as held:
+        with self._log, self._storage.activate(), ExitStack() as held:
             for warning in confirm_one_job(cfg, {}):
                 log_caveat("%s", warning)
             held.enter_context(self._job)
@@ -283,9 +282,7 @@ class DefaultTrainer(build.TaskSource):
             raise UserError("A trainer runs once. To go on, build a new one with resume=True.")
         self._has_run = True
         self.loop.hooks = self.hooks
-        deferring = (
-            contextlib.nullcontext() if self._debug else signals.deferred(ends_process=False)
-        )
+        deferring = nullcontext() if self._debug else signals.deferred(ends_process=False)
         with self._log, deferring, self._held, self._storage.activate(), self._runtime.applied():
             if self._is_finished:
                 logger.info("The run in %s is already finished.", self.output_dir)
@@ -553,7 +550,7 @@ def _blame_data(loop: TrainingLoop, step: int) -> None:
         ) from None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _debugging(cfg: CfgNode, eval_only: bool) -> Iterator[None]:
     """Change `cfg` to that of a few steps in a folder that is removed after the block."""
     if eval_only and not cfg.MODEL.WEIGHTS:

@@ -1,7 +1,7 @@
 """Evaluating during a run, and choosing its best weights."""
 
-import itertools
 import math
+from itertools import product
 from pathlib import Path
 
 from toolkit.checkpoint.files import Checkpoint
@@ -9,7 +9,7 @@ from toolkit.data.identity import sample_ids
 from toolkit.data.run_data import HELD_OUT, UNSEEN
 from toolkit.data.stream.evaluation import check_eval_streams
 from toolkit.runs.folder import BEST
-from toolkit.tasks.task import Task
+from toolkit.tasks import Task
 from toolkit.utils import (
     Datasets,
     Results,
@@ -258,7 +258,7 @@ def _compare_samples(val: Datasets, test: Datasets) -> None:
     A few common samples are accepted, because published splits have some. So is held-out data,
     because the results say how much of a test set comes from the training data.
     """
-    for val_name, test_name in itertools.product(val.keys() - {HELD_OUT}, test):
+    for val_name, test_name in product(val.keys() - {HELD_OUT}, test):
         both = val[val_name], test[test_name]
         val_ids, test_ids = (list(filter(None, sample_ids(each)[0])) for each in both)
         shared = len(set(val_ids) & set(test_ids))

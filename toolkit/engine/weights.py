@@ -6,8 +6,8 @@ that are left out have a digest instead: under `frozen`, or under `training_only
 used without them.
 """
 
-import functools
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -36,7 +36,7 @@ def checkpoint_reader(cfg: CfgNode) -> Callable[[str], State]:
     """Return a function that opens each checkpoint once. Under FSDP, the tensors stay on disk."""
     lazily = is_sharding(cfg)
     verify = not lazily or comm.get_local_rank() == 0
-    return functools.cache(lambda path: open_checkpoint(path, lazily, verify))
+    return cache(lambda path: open_checkpoint(path, lazily, verify))
 
 
 def open_weights(cfg: CfgNode, path: str | Path) -> Checkpoint:

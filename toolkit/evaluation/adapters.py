@@ -58,7 +58,7 @@ class FunctionEvaluator(PredictionEvaluator):
         return dict(value) if isinstance(value, Mapping) else {self.name: value}
 
 
-@EVALUATOR_REGISTRY.register(name="torchmetrics")
+@EVALUATOR_REGISTRY.register("torchmetrics")
 class TorchMetricsEvaluator(PredictionEvaluator):
     """Report a metric from torchmetrics, such as `AUROC`.
 

@@ -1,11 +1,12 @@
 """Finding a batch's targets and a model's predictions, and joining those of several batches."""
 
-import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from itertools import groupby, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import UserError
 from toolkit.utils.tree import target_key, tensors_in
@@ -63,19 +64,19 @@ def predictions_of(outputs: Any) -> Any:
 
 
 def _has_rows(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim > 0
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def pooled(results: Iterable[Inferred]) -> Iterator[Inferred]:
     """Join small, consecutive batches of tensors, because scoring each has a fixed cost."""
-    for shapes, alike in itertools.groupby(results, _shapes_of_rows):
+    for shapes, alike in groupby(results, _shapes_of_rows):
         count = _POOLED_VALUES // max(sum(map(torch.Size.numel, shapes)), 1)
         if not shapes or count < 2:
             yield from alike
             continue
         # A model may write the outputs of every batch into the same tensor.
         columns = ((*batch, outputs.clone()) for batch, outputs, _ in alike)
-        while some := list(itertools.islice(columns, count)):
+        while some := list(islice(columns, count)):
             *batch, outputs = map(torch.cat, zip(*some, strict=True))
             yield batch, outputs, len(outputs)
 
@@ -84,7 +85,7 @@ def _shapes_of_rows(result: Inferred) -> list[torch.Size]:
     """Return the shapes of a batch and its outputs, if all are tensors with a row per sample."""
     batch, outputs, size = result
     columns = [*batch, outputs] if type(batch) is list else [None]
-    shapes = [each.shape for each in columns if type(each) is torch.Tensor and each.ndim]
+    shapes = [each.shape for each in columns if type(each) is Tensor and each.ndim]
     return shapes if [shape[0] for shape in shapes] == [size] * len(columns) else []
 
 
@@ -93,9 +94,9 @@ def join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, Mapping):
         return {key: join([part[key] for part in parts]) for key in first}
-    if not isinstance(first, list | tuple | torch.Tensor) or getattr(first, "ndim", 1) == 0:
+    if not isinstance(first, list | tuple | Tensor) or getattr(first, "ndim", 1) == 0:
         return list(parts)
-    if isinstance(first, torch.Tensor) and len({part.shape[1:] for part in parts}) == 1:
+    if isinstance(first, Tensor) and len({part.shape[1:] for part in parts}) == 1:
         return torch.cat(list(parts))
     return [sample for part in parts for sample in part]
 
@@ -107,12 +108,12 @@ def join_outputs(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
         # An entry without tensors, such as a cache, has nothing for each sample.
         keys = [key for key, value in first.items() if tensors_in(value)]
         joined = {key: join_outputs([part[key] for part in parts], sizes) for key in keys}
-        return type(first)(**joined) if dataclasses.is_dataclass(first) else joined
+        return type(first)(**joined) if is_dataclass(first) else joined
     pairs = zip(parts, sizes, strict=True)
     # A list with an entry for each sample, as from a detector, is one output and not several.
     is_several = isinstance(first, list) and any(len(part) != size for part, size in pairs)
     if is_several or isinstance(first, tuple):
         return tuple(join_outputs(column, sizes) for column in zip(*parts, strict=True))
-    if isinstance(first, torch.Tensor):
+    if isinstance(first, Tensor):
         parts = [torch.atleast_1d(part) for part in parts]  # A batch of one may be squeezed.
     return join(parts)

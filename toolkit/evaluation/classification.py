@@ -1,8 +1,8 @@
 """Scoring a classifier."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,8 @@ def _scores(counts: np.ndarray) -> tuple[Metrics, dict[str, np.ndarray]]:
         }
 
 
-@EVALUATOR_REGISTRY.register(name="classification")
-@dataclasses.dataclass(eq=False)
+@EVALUATOR_REGISTRY.register("classification")
+@dataclass(eq=False)
 class ClassificationEvaluator(Evaluator):
     """Report accuracy, top-5 accuracy, cross-entropy, balanced accuracy and macro-F1.
 
@@ -201,8 +201,8 @@ class ClassificationEvaluator(Evaluator):
         return {name: float(value) for name, value in metrics.items()} | {"num_samples": total}
 
 
-@EVALUATOR_REGISTRY.register(name="tokens")
-@dataclasses.dataclass
+@EVALUATOR_REGISTRY.register("tokens")
+@dataclass
 class TokenEvaluator(Evaluator):
     """Report accuracy, balanced accuracy and macro-F1 over the labelled positions of all samples.
 

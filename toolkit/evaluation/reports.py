@@ -1,9 +1,9 @@
 """The tables and pictures of an evaluation, written a batch of samples at a time."""
 
-import collections
 import itertools
 import textwrap
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from toolkit.utils import csv_row
-from toolkit.utils.file_io import atomic_write
+from toolkit.utils import csv_row, file_io
 from toolkit.utils.pictures import GAP, LINE, captioned_grid, draw_text, fitted, font, write_png
 
 from .batches import IGNORED
@@ -26,7 +25,7 @@ INK = np.array([8, 48, 107])
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """Write a report's table. A NaN becomes an empty cell."""
-    with atomic_write(path) as file:
+    with file_io.atomic_write(path) as file:
         for row in itertools.chain([header], rows):
             line = csv_row(cell if cell == cell else "" for cell in row)
             file.write(line.encode(errors="backslashreplace"))
@@ -46,7 +45,7 @@ def write_classification_report(
         f"#{number} {name}" if max(name, default="") > "\u052f" else name
         for number, name in enumerate(names)
     ]
-    confusions = collections.Counter[tuple[int, int]]()
+    confusions = Counter[tuple[int, int]]()
     mistakes = []
 
     def samples() -> Iterator[list[Any]]:
@@ -93,7 +92,7 @@ def write_classification_report(
 def _write_logits(path: Path, batches: Spool, names: Sequence[str]) -> None:
     """Write the same file as `np.savez` would, without holding the whole arrays in memory."""
     count = sum(len(batch["labels"]) for batch in batches)
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with file_io.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for key, kind, shape in ("logits", "<f4", (count, len(names))), ("labels", "<i8", (count,)):
             with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array_header_1_0(

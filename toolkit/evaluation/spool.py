@@ -5,14 +5,13 @@ the gap that its batch's freed logits left in the heap. The next batch's logits 
 into that gap, so memory use would grow with every batch.
 """
 
-import contextlib
 import pickle
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
-from toolkit.utils import comm
-from toolkit.utils.errors import RunError
+from toolkit.utils import RunError, comm
 
 PIECE_BYTES = 1 << 20
 
@@ -26,7 +25,7 @@ class Spool:
         self._unpicklable: list[Any] = []
 
     def __del__(self) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

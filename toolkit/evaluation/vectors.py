@@ -1,13 +1,14 @@
 """Evaluators for a vector of targets per sample: numbers, or a 0 or 1 for each label."""
 
-import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from toolkit.utils import Metrics, comm
 
@@ -15,14 +16,14 @@ from .batches import IGNORED
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .reports import write_csv
 
-Column = torch.Tensor | list[torch.Tensor]
+Column = Tensor | list[Tensor]
 
 #: A label is predicted if its probability is above this.
 THRESHOLD = 0.5
 _MOST_UNNAMED_COLUMNS = 10  # More than these are rather the pixels of a picture, or the like.
 
 
-@dataclasses.dataclass
+@dataclass
 class _VectorEvaluator(PredictionEvaluator):
     names: Sequence[str] | None = None
     paths: Sequence[str] | None = None
@@ -43,8 +44,8 @@ class _VectorEvaluator(PredictionEvaluator):
         return list(self.names or map(str, range(targets.shape[1])))
 
 
-@EVALUATOR_REGISTRY.register(name="numbers")
-@EVALUATOR_REGISTRY.register(name="regression")
+@EVALUATOR_REGISTRY.register("numbers")
+@EVALUATOR_REGISTRY.register("regression")
 class RegressionEvaluator(_VectorEvaluator):
     """Report `mse`, `mae`, `median_ae`, `rmse` and `r2` for predictions of numbers.
 
@@ -97,8 +98,8 @@ def _as_table(column: Column) -> np.ndarray:
     return column.double().reshape(len(column), -1).numpy()
 
 
-@EVALUATOR_REGISTRY.register(name="binary")
-@dataclasses.dataclass
+@EVALUATOR_REGISTRY.register("binary")
+@dataclass
 class BinaryEvaluator(PredictionEvaluator):
     """Report `accuracy`, `auroc`, `f1`, `precision` and `recall` for two classes.
 
@@ -142,8 +143,8 @@ class BinaryEvaluator(PredictionEvaluator):
         }
 
 
-@EVALUATOR_REGISTRY.register(name="multilabel")
-@dataclasses.dataclass
+@EVALUATOR_REGISTRY.register("multilabel")
+@dataclass
 class MultilabelEvaluator(_VectorEvaluator):
     """Report mean average precision and F1 for predictions of sets of labels.
 
@@ -164,7 +165,7 @@ class MultilabelEvaluator(_VectorEvaluator):
 
     probabilities: bool = False
 
-    def compute(self, outputs: torch.Tensor, targets: torch.Tensor) -> Metrics:
+    def compute(self, outputs: Tensor, targets: Tensor) -> Metrics:
         logits = outputs.float().numpy()
         true = targets.numpy()
         chosen = logits > 0
@@ -201,7 +202,7 @@ class MultilabelEvaluator(_VectorEvaluator):
 def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
     """Join the chosen names for one cell, with spaces, or with `|` if any name has a space."""
     mark = "|" if any(" " in name for name in names) else " "
-    return mark.join(itertools.compress(names, chosen))
+    return mark.join(compress(names, chosen))
 
 
 def _average_precision(scores: np.ndarray, true: np.ndarray) -> float:

@@ -1,10 +1,10 @@
 """Telling a process that works slowly from one that only waits, by what Linux shows in /proc."""
 
-import collections
-import contextlib
 import os
 import threading
 import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path, PosixPath
 from types import FrameType
 
@@ -55,16 +55,16 @@ def _state(frame: FrameType) -> tuple[object, ...]:
 
 def _usage() -> tuple[float, int]:
     """Return the CPU seconds and the bytes read and written by this process and its descendants."""
-    children = collections.defaultdict(list)
+    children = defaultdict(list)
     for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):  # Any process or thread may end while it is read.
+        with suppress(OSError):  # Any process or thread may end while it is read.
             children[_stat(f"/proc/{pid}")[1][1]].append(pid)
     ignored = {str(t.native_id) for t in threading.enumerate() if t.name == WATCHDOG_THREAD}
     ticks = traffic = 0
     family = [str(os.getpid())]
     for pid in family:
         family += children.pop(pid, [])
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for thread in set(os.listdir(f"/proc/{pid}/task")) - ignored:
                 folder = f"/proc/{pid}/task/{thread}"
                 name, fields = _stat(folder)

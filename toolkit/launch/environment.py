@@ -1,11 +1,11 @@
 """This process's rank in a job, according to the variables that torchrun or Slurm sets."""
 
-import contextlib
 import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from os import environ
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class RankInfo(NamedTuple):
         environ[_OWNER] = f"{os.getpid()}:{_signature()}"
 
 
-@contextlib.contextmanager
+@contextmanager
 def restoring_variables() -> Iterator[None]:
     """Undo `RankInfo.export` after the block, so that a script can call `launch` again."""
     earlier = dict(environ)
@@ -111,7 +111,7 @@ def end_slurm_step() -> None:
     step = environ.get("SLURM_STEP_ID")
     if step:
         command = ["scancel", "--signal=KILL", f"{environ['SLURM_JOB_ID']}.{step}"]
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(command, timeout=30)
 
 

@@ -1,12 +1,12 @@
 """Running a function on every rank of a job."""
 
-import functools
 import os
 import re
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -69,7 +69,7 @@ def launch(
     """
     if sys.excepthook is sys.__excepthook__ and not (hasattr(sys, "ps1") or "--debug" in sys.argv):
         sys.excepthook = exit_with_status
-    work = functools.partial(main_func, *args)
+    work = partial(main_func, *args)
     processes = num_gpus_per_machine
     url = dist_url or "auto"
     given = rank_from_environment() if url in ("auto", "env://") else None

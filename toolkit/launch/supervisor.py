@@ -1,7 +1,5 @@
 """Starting one machine's ranks, passing signals on to them, and ending them all when one fails."""
 
-import contextlib
-import dataclasses
 import faulthandler
 import math
 import multiprocessing
@@ -10,6 +8,8 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -48,7 +48,7 @@ def record_failures_in(status_file: StatusFile | None) -> None:
         pipe.send({"status_file": status_file})
 
 
-@dataclasses.dataclass
+@dataclass
 class _Rank:
     """What the launcher knows of a rank. The rank sends changes to these fields through its pipe.
 
@@ -69,7 +69,7 @@ class _Rank:
     def poll(self) -> bool:
         """Read the rank's messages, and return whether its work has ended."""
         code = self.process.exitcode  # Read this first, so that no last message is missed.
-        with contextlib.suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):
             while self.ended == math.inf and self.pipe.poll():
                 vars(self).update(self.pipe.recv())
         if self.ended == math.inf and code is not None:
@@ -149,7 +149,7 @@ def _run_rank(
 
     _pipes.append(pipe)
     signals.die_with_parent(parent)
-    with contextlib.suppress(ValueError, OSError):  # Standard error may not be a real file.
+    with suppress(ValueError, OSError):  # Standard error may not be a real file.
         faulthandler.register(_SHOW_STACK, file=2)
     with signals.deferred():
         signals.leave_ctrl_c_to_launcher()

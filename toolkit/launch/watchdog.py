@@ -9,15 +9,15 @@ key `activity` counts signs of life, `alarm` says why the job must end, and each
 alarm with its stack under `stack/RANK`.
 """
 
-import collections
-import contextlib
 import os
 import re
 import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import torch.distributed as dist
@@ -61,7 +61,7 @@ def beat() -> None:
         watchdog.ticks_without_step = 0
 
 
-@contextlib.contextmanager
+@contextmanager
 def watching(
     timeout: float, report: Listener | None = None, tell_others: bool = False
 ) -> Iterator[None]:
@@ -148,7 +148,7 @@ class _Watchdog:
         deadline = time.monotonic() + _ANSWER_S
 
         def collect(store: dist.Store) -> None:
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 store.compare_set("alarm", "", cause)  # The first cause stays.
                 store.set(f"stack/{self.rank}", stacks[self.rank])
                 while stacks.keys() < everyone and time.monotonic() < deadline:
@@ -166,7 +166,7 @@ class _Watchdog:
             return Hang(f"The run {verdict}\nIt is here{self._stack()}")
         stacks = self.raise_alarm(f"The job {verdict}")
         suspects = []
-        ranks_at = collections.defaultdict(list)
+        ranks_at = defaultdict(list)
         for rank in range(dist.get_world_size()):
             stack = stacks.get(rank, "")
             ranks_at[stack].append(rank)

@@ -4,11 +4,11 @@ No code that is stored with a model is run. The caller imports the library, with
 passes one of its classes.
 """
 
-import contextlib
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from toolkit.utils import Settings, StrPath, UserError
@@ -19,10 +19,10 @@ __all__ = ["build_config", "load", "load_model", "quiet"]
 _CODE_ENTRIES = ("auto_map", "custom_pipelines", "quantization_config")
 
 
-@contextlib.contextmanager
+@contextmanager
 def quiet() -> Iterator[None]:
     """Hide the libraries' progress bars and warnings, whose advice does not apply to our users."""
-    with contextlib.ExitStack() as restore:
+    with ExitStack() as restore:
         for library in ("transformers", "diffusers"):
             if library in sys.modules:
                 logging = sys.modules[library].utils.logging

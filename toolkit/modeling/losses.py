@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.config import NonNegative, Positive
-from toolkit.modeling.registry import LOSS_REGISTRY
+
+from .registry import LOSS_REGISTRY
 
 ClassWeights = Sequence[float] | Literal["balanced"] | None
 
 
-@LOSS_REGISTRY.register(name="cross_entropy")
+@LOSS_REGISTRY.register("cross_entropy")
 class CrossEntropy(nn.Module):
     """Cross-entropy, with label smoothing and class weights.
 
@@ -121,7 +122,7 @@ class CrossEntropy(nn.Module):
         ).sum()
 
 
-@LOSS_REGISTRY.register(name="focal")
+@LOSS_REGISTRY.register("focal")
 class Focal(CrossEntropy):
     """Focal loss (Lin et al., 2017): cross-entropy that gives easy examples less weight.
 
@@ -171,7 +172,7 @@ class Focal(CrossEntropy):
         return ((1 - smoothing) * on_target + smoothing * losses.mean(1) * kept).sum()
 
 
-@LOSS_REGISTRY.register(name="mse")
+@LOSS_REGISTRY.register("mse")
 class MeanSquaredError(nn.Module):
     """Mean squared error.
 
@@ -185,7 +186,7 @@ class MeanSquaredError(nn.Module):
         return F.mse_loss(*_same_shape(outputs, targets))
 
 
-@LOSS_REGISTRY.register(name="l1")
+@LOSS_REGISTRY.register("l1")
 class MeanAbsoluteError(nn.Module):
     """Mean absolute error.
 
@@ -199,7 +200,7 @@ class MeanAbsoluteError(nn.Module):
         return F.l1_loss(*_same_shape(outputs, targets))
 
 
-@LOSS_REGISTRY.register(name="binary_cross_entropy")
+@LOSS_REGISTRY.register("binary_cross_entropy")
 class BinaryCrossEntropy(nn.Module):
     """Binary cross-entropy from logits, for labels that are independent of each other.
 

@@ -1,9 +1,9 @@
 """Running a module to score it or to learn about it, without affecting the run."""
 
-import collections
-import contextlib
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _MAX_ITEMS = 10_000
 _MAX_DEPTH = 4
 
 
-@contextlib.contextmanager
+@contextmanager
 def evaluation_mode(module: nn.Module, seed: int | None = None) -> Iterator[None]:
     """Put a module in eval mode and turn gradients off, for the length of a `with` block.
 
@@ -41,7 +41,7 @@ def evaluation_mode(module: nn.Module, seed: int | None = None) -> Iterator[None
             child.training = training
 
 
-@contextlib.contextmanager
+@contextmanager
 def scratch_buffers(module: nn.Module) -> Iterator[None]:
     """Replace the module's buffers by copies inside the block, and restore the originals after it.
 
@@ -58,7 +58,7 @@ def scratch_buffers(module: nn.Module) -> Iterator[None]:
             table.update(buffers)
 
 
-@contextlib.contextmanager
+@contextmanager
 def trial(module: nn.Module) -> Iterator[None]:
     """Undo whatever the block does to a module, to the generators and the log.
 
@@ -67,7 +67,7 @@ def trial(module: nn.Module) -> Iterator[None]:
     """
     with (
         scratch_buffers(module),
-        contextlib.ExitStack() as undo,
+        ExitStack() as undo,
         seeding.isolated_rng(),
         events.muted(),
         torch.compiler.set_stance("force_eager"),
@@ -102,7 +102,7 @@ def _remember(value: Any, on_exit: Callable[..., Any], seen: set[int], depth: in
         on_exit(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _MAX_VALUES:
         on_exit(np.copyto, value, value.copy())
-    elif isinstance(value, dict | set | list | collections.deque) and len(value) <= _MAX_ITEMS:
+    elif isinstance(value, dict | set | list | deque) and len(value) <= _MAX_ITEMS:
         on_exit(_refill, value, value.copy())
         held = value.values() if isinstance(value, dict) else value
     elif type(getattr(value, "__dict__", None)) is dict:

@@ -4,18 +4,19 @@ The models are the libraries' own modules without a wrapper, so a trained state 
 back into the library's model.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from toolkit.config.section import to_plain
-from toolkit.modeling.features import get_head
 from toolkit.utils import Settings, Size, UserError, did_you_mean, require
 from toolkit.utils.tree import map_leaves
+
+from .features import get_head
 
 _weights_wanted = ContextVar("pretrained_weights_wanted", default=True)
 
@@ -47,10 +48,10 @@ def find_library_model(name: str) -> Callable[..., nn.Module] | None:
     """The builder of a library's model, or None if `name` does not start with a library."""
     library, _, model = name.partition("/")
     if library.lower() == "timm":
-        return functools.partial(timm_model, _timm_name(model))
+        return partial(timm_model, _timm_name(model))
     if library.lower() == "torchvision":
         _torchvision_weights(model)
-        return functools.partial(torchvision_model, model)
+        return partial(torchvision_model, model)
     return None
 
 

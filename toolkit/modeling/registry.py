@@ -1,7 +1,8 @@
 """The registries of models and losses."""
 
-from toolkit.modeling.pretrained import find_library_model
 from toolkit.utils import Registry
+
+from .pretrained import find_library_model
 
 MODEL_REGISTRY = Registry("model", find_library_model, others="timm/NAME and torchvision/NAME")
 """The models that `MODEL.NAME` can name.

@@ -1,7 +1,7 @@
 """A run's learning curves."""
 
-import collections
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def read_curves(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, Cur
     """
     span = math.ceil(read_status(folder).get("max_iter", 0) / _MAX_POINTS) or 1
     wanted: dict[str, bool] = {}
-    sums: dict[tuple[str, int], list[float]] = collections.defaultdict(lambda: [0, 0, 0])
+    sums: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0, 0, 0])
     for row in rows_of(folder / METRICS):
         for name, value in row.items():
             if name not in wanted:

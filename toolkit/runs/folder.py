@@ -1,6 +1,5 @@
 """`RunFolder`: the files that describe a run."""
 
-import contextlib
 import datetime
 import json
 import math
@@ -9,6 +8,7 @@ import re
 import socket
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -114,7 +114,7 @@ class RunFolder:
     def _runs_on_this_machine(self) -> bool:
         status = self.status()
         if status.get("state") == "running" and status.get("host") == socket.gethostname():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 return os.getpgid(status["pid"]) >= 0
         return False
 
@@ -138,7 +138,7 @@ class RunFolder:
         if has_run or "state" in self.status():
             return
         # An evaluation writes no status, so its folder is known by `env.yaml`.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if (self.path / ENVIRONMENT).read_bytes().startswith(b"toolkit: "):
                 return
         own = [CONFIG, "config_min.yaml", ENVIRONMENT, "curves.png", METRICS, RESULTS, STATUS]

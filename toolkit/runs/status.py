@@ -1,15 +1,14 @@
 """`status.json`, which says whether a run is running, stopped, finished or failed."""
 
-import contextlib
 import errno
 import json
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.utils import credentials, logger
+from toolkit.utils import credentials, file_io, logger
 from toolkit.utils.errors import RunError, describe_failure, summarize
-from toolkit.utils.file_io import write_text
 
 from .lock import LOCK, Identity, identity, is_locked
 
@@ -54,7 +53,7 @@ def read_status(folder: Path) -> Record:
 
 
 def write_status(folder: Path, status: Record) -> None:
-    write_text(folder / STATUS, json.dumps(credentials.hide_all(status), indent=2) + "\n")
+    file_io.write_text(folder / STATUS, json.dumps(credentials.hide_all(status), indent=2) + "\n")
 
 
 class StatusFile(NamedTuple):
@@ -111,11 +110,11 @@ class StatusFile(NamedTuple):
             return
         failure = {"state": "failed", "error": error, "rank": rank}
         mode = "w" if is_cause else "x"
-        with contextlib.suppress(OSError), open(self.folder / FIRST_FAILURE, mode) as file:
+        with suppress(OSError), open(self.folder / FIRST_FAILURE, mode) as file:
             json.dump(failure, file)
         status = read_json(self.folder / STATUS)
         if not only_note and status.get("state") != "finished":
-            with contextlib.suppress(RunError):
+            with suppress(RunError):
                 self.write(status | failure)
 
     def record_error(self, error: BaseException, rank: int) -> None:

@@ -9,7 +9,7 @@ from toolkit.utils import torch_compat
 from .base import OPTIMIZER_REGISTRY, Group, GroupOptimizer, Params, buffers_of
 
 
-@OPTIMIZER_REGISTRY.register(name="adabound")
+@OPTIMIZER_REGISTRY.register("adabound")
 class AdaBound(GroupOptimizer):
     """Adam with step sizes that converge to `final_lr`, so that training ends like SGD.
 
@@ -99,7 +99,7 @@ class AdaBound(GroupOptimizer):
         torch_compat.foreach_addcmul_(weights, sizes, means, -1)
 
 
-@OPTIMIZER_REGISTRY.register(name="adaboundw")
+@OPTIMIZER_REGISTRY.register("adaboundw")
 class AdaBoundW(AdaBound):
     """AdaBound with decoupled weight decay.
 

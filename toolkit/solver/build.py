@@ -1,8 +1,8 @@
 """Building an optimizer and its parameter groups, and checking that each setting has an effect."""
 
-import dataclasses
 import glob
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from .groups import (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class OptimizerSpec:
     """Describes one of a task's optimizers: what it trains, and with which settings.
 
@@ -50,7 +50,7 @@ class OptimizerSpec:
     weight_decay: float | None = None
     optimizer: Any = None
     scheduler: Any = None
-    lr_multipliers: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    lr_multipliers: Mapping[str, float] = field(default_factory=dict)
     no_decay: Sequence[str] = ()
 
 
@@ -103,7 +103,7 @@ def build_with_exempt(
     cfg = cfg.clone()
     cfg.defrost()
     if not cfg.SOLVER.DECAY_NORMS_AND_BIASES:
-        spec = dataclasses.replace(spec, no_decay=[*spec.no_decay, *map(glob.escape, names)])
+        spec = replace(spec, no_decay=[*spec.no_decay, *map(glob.escape, names)])
     cfg.SOLVER.DECAY_NORMS_AND_BIASES = True
     return build_optimizer(cfg, spec, **offered)
 

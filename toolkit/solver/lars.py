@@ -10,7 +10,7 @@ from toolkit.utils import torch_compat
 from .base import OPTIMIZER_REGISTRY, Group, GroupOptimizer, Params, buffers_of
 
 
-@OPTIMIZER_REGISTRY.register(name="lars")
+@OPTIMIZER_REGISTRY.register("lars")
 class Lars(GroupOptimizer):
     """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
 

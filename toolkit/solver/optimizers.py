@@ -1,6 +1,6 @@
 """torch's SGD and Adam, with the fastest kernel that suits the weights."""
 
-import functools
+from functools import partial
 from typing import Literal
 
 import torch
@@ -133,9 +133,9 @@ def adam(
     return optimizer
 
 
-OPTIMIZER_REGISTRY.register(functools.partial(adam, optim.Adam), name="adam")
-OPTIMIZER_REGISTRY.register(functools.partial(adam, optim.AdamW), name="adamw")
-OPTIMIZER_REGISTRY.register(functools.partial(adam, optim.Adam, amsgrad=True), name="amsgrad")
+OPTIMIZER_REGISTRY.register(partial(adam, optim.Adam), name="adam")
+OPTIMIZER_REGISTRY.register(partial(adam, optim.AdamW), name="adamw")
+OPTIMIZER_REGISTRY.register(partial(adam, optim.Adam, amsgrad=True), name="amsgrad")
 
 
 def as_groups(params: Params) -> list[Group]:

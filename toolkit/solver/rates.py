@@ -1,12 +1,13 @@
 """Setting an optimizer's learning rates at each step."""
 
-import dataclasses
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from fvcore.common.param_scheduler import ParamScheduler
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from toolkit.config import CfgNode, Timeline
@@ -73,7 +74,7 @@ class RateSchedule:
     def _build(self, cfg: CfgNode, name: str, spec: Any) -> Any:
         key = f"SOLVER.GROUPS: the SCHEDULER of {name}" if name else "SOLVER.SCHEDULER"
         length = self.stops.get(name, self._timeline.max_iter)
-        timeline = dataclasses.replace(self._timeline, max_iter=length)
+        timeline = replace(self._timeline, max_iter=length)
         # A torch scheduler changes its optimizer, so it gets one with copies of the groups.
         groups = self._following(name) or [{"lr": self._base_lr}]
         stand_in = torch.optim.SGD([group | {"params": []} for group in groups], groups[0]["lr"])
@@ -118,15 +119,15 @@ class RateSchedule:
                 initial: Any = group.setdefault("initial_lr", group["lr"])
                 group["lr"] = initial * (float(factor) * warmup)
 
-    def resting(self, step: int) -> list[torch.Tensor]:
+    def resting(self, step: int) -> list[Tensor]:
         """Return the parameters whose group has not reached its `START`."""
         return self._members([name for name, start in self.starts.items() if step < start])
 
-    def stopped(self, step: int) -> list[torch.Tensor]:
+    def stopped(self, step: int) -> list[Tensor]:
         """Return the parameters whose group has reached its `STOP`."""
         return self._members([name for name, stop in self.stops.items() if step >= stop])
 
-    def _members(self, names: list[str]) -> list[torch.Tensor]:
+    def _members(self, names: list[str]) -> list[Tensor]:
         return [p for name in names for group in self._groups(name) for p in group["params"]]
 
     def current(self) -> float:

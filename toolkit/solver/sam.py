@@ -10,7 +10,7 @@ from toolkit.config import CfgNode, NonNegative, build_component
 from .base import OPTIMIZER_REGISTRY, Combined, Params, needs_closure
 
 
-@OPTIMIZER_REGISTRY.register(name="sam")
+@OPTIMIZER_REGISTRY.register("sam")
 class Sam(Combined):
     """Sharpness-aware minimisation around another optimizer, at two passes per step.
 

@@ -1,9 +1,9 @@
 """Learning-rate schedules: functions from the step to a factor for `SOLVER.BASE_LR`."""
 
 import bisect
-import dataclasses
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -113,7 +113,7 @@ def wsd(timeline: Timeline, decay: Length = "20%", min_factor: Share = 0.001) ->
         UserError: if `decay` is not a valid length, or is in epochs and the run has none.
     """
     start = max(timeline.max_iter - timeline.steps(decay, "wsd's decay"), timeline.warmup)
-    schedule: Any = linear(dataclasses.replace(timeline, warmup=start), min_factor)
+    schedule: Any = linear(replace(timeline, warmup=start), min_factor)
     schedule.decay_start = start
     return schedule
 
@@ -180,8 +180,8 @@ def sgdr(
     return schedule
 
 
-@SCHEDULER_REGISTRY.register(name="plateau")
-@dataclasses.dataclass
+@SCHEDULER_REGISTRY.register("plateau")
+@dataclass
 class ReduceOnPlateau:
     """Multiplies the rate by `gamma` when the validation score stops improving.
 

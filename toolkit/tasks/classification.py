@@ -18,7 +18,7 @@ from .label_checks import check_class_names
 from .task import TASK_REGISTRY, Loss
 
 
-@TASK_REGISTRY.register(name="classification")
+@TASK_REGISTRY.register("classification")
 class ClassificationTask(ImageModelTask):
     """Classifies images, by training `MODEL` with `LOSS` on augmented images and labels.
 

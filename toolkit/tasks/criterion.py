@@ -1,10 +1,10 @@
 """`Criterion`: any loss of outputs and targets, made exact however its batch is split."""
 
-import contextlib
 import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -50,7 +50,7 @@ class Scope(Protocol):
 _scopes: list[Scope | None] = [None]
 
 
-@contextlib.contextmanager
+@contextmanager
 def in_scope(scope: Scope | None) -> Iterator[None]:
     """Make every `Criterion` that is called in the block report to `scope`."""
     _scopes.append(scope)
@@ -223,7 +223,7 @@ class Criterion(nn.Module):
         Raises:
             ValueError: if the parts cannot be joined.
         """
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return join_rows(parts)
 
         def value(part: Part) -> Tensor:

@@ -1,9 +1,9 @@
 """What a loss is a mean over: known from its type, declared by it, or seen in a trial call."""
 
-import contextlib
-import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ _MARK = 2.0**60
 
 def setting_of(loss: Any, name: str, default: Any) -> Any:
     """Return an argument of a loss, such as `ignore_index`."""
-    if isinstance(loss, functools.partial):
+    if isinstance(loss, partial):
         return loss.keywords.get(name, default)
     return getattr(loss, name, default)
 
@@ -99,7 +99,7 @@ def denominators(count: Count, targets: Any, names: list[str], size: int) -> lis
     return [size if by_term.get(name) is None else by_term[name] for name in names]
 
 
-@dataclasses.dataclass
+@dataclass
 class _ClassCount:
     """The denominator of torch's class losses. `first` labels of each row are left out."""
 
@@ -126,7 +126,7 @@ class LossCall(NamedTuple):
     counter: _ClassCount | None
 
 
-@contextlib.contextmanager
+@contextmanager
 def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
     """List the block's calls of those losses. If `marked`, each gives a huge value instead."""
     calls: list[LossCall] = []
@@ -192,6 +192,6 @@ def _count_in_terms_of(labels: Tensor, call: LossCall) -> Count | None:
     if call.counter is None or torch.equal(call.targets.flatten(), labels.flatten()):
         return call.counter
     # A causal language model shifts its labels, and so never predicts the first one of a row.
-    shifted = [dataclasses.replace(call.counter, first=1)] if labels.ndim > 1 else []
+    shifted = [replace(call.counter, first=1)] if labels.ndim > 1 else []
     wanted = call.counter(call.targets)
     return next((count for count in [*shifted, call.counter] if count(labels) == wanted), None)

@@ -1,8 +1,8 @@
 """The tasks that `fit` builds around an existing model, and its loss or its step."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class StepTask(Task):
     def __init__(self, model: nn.Module, step: Step) -> None:
         super().__init__()
         self.model = model
-        self._step = functools.partial(step)  # A step that is a module must not become a child.
+        self._step = partial(step)  # A step that is a module must not become a child.
 
     def loss(self, batch: Any) -> Loss:
         try:
@@ -135,7 +135,7 @@ class GivenModelTask(SupervisedTask):
             self.criterion(outputs, targets)  # Targets that do not fit fail here, before training.
             return self.criterion.kind
         # A loss of pairs, say, may need more samples. A model may have none in eval mode.
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             loss: Any = self._evaluation_loss(sample, outputs)
             value = total_of(loss)
             tolerance = max(1e-5, torch.finfo(value.dtype).eps)
@@ -144,7 +144,7 @@ class GivenModelTask(SupervisedTask):
                 usuals = _CLASS_LOSSES + _ELEMENT_LOSSES
                 targets = targets.float().view_as(predictions)
             for kind, usual in usuals:
-                with contextlib.suppress(IndexError, RuntimeError, ValueError):
+                with suppress(IndexError, RuntimeError, ValueError):
                     if usual(predictions.float(), targets).isclose(value.float(), tolerance, 0):
                         return kind
             if targets.ndim == 1 and predictions.ndim == 2 and targets.dtype == torch.long:

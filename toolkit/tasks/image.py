@@ -1,7 +1,7 @@
 """The base classes of image tasks, with their datasets, preprocessing and loaders."""
 
-import functools
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -60,13 +60,13 @@ class ImageTask(Task):
         """Return the `ImageSpec` fields that the `INPUT` keys set. They override `info`."""
         return configured_fields(self.cfg)
 
-    @functools.cached_property
+    @cached_property
     def offers_channels_last(self) -> bool:  # type: ignore[override]
         """Whether the task has convolution filters, and `MODEL.CHANNELS_LAST` allows the layout."""
         has_filters = any(tensor.ndim == 4 for tensor in [*self.parameters(), *self.buffers()])
         return has_filters and self.cfg.MODEL.CHANNELS_LAST is not False
 
-    @functools.cached_property
+    @cached_property
     def spec(self) -> ImageSpec:
         """The preprocessing: the images' size, channels and normalisation."""
         return ImageSpec.from_info(self.info)

@@ -1,7 +1,7 @@
 """Detecting class names that were meant as numbers, or as sets of labels."""
 
-import collections
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,7 +60,7 @@ def combination_among(classes: Sequence[str]) -> str | None:
     or brackets and shares a part with another class.
     """
     parts = {name: set(re.findall(r"[^\s|;,+\[\]'\"]+", name)) for name in classes}
-    uses = collections.Counter(part for own in parts.values() for part in own)
+    uses = Counter(part for own in parts.values() for part in own)
     for name, own in parts.items():
         is_marked = re.search(r"[|;]|^\[.*\]$", name) and any(uses[part] > 1 for part in own)
         if len(own) > 1 and (is_marked or own <= parts.keys()):

@@ -1,12 +1,12 @@
 """Training a LightningModule by its own methods. Lightning itself is never imported."""
 
-import collections
-import contextlib
-import dataclasses
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,10 +14,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.evaluation import Evaluator
-from toolkit.utils import Metrics, UserError, comm, events
+from toolkit.utils import Metrics, UserError, comm, events, signature_of
 from toolkit.utils.attributes import temporarily
 from toolkit.utils.device import device_of
-from toolkit.utils.registry import signature_of
 
 from .calling import is_loss
 from .given import StepTask
@@ -75,7 +74,7 @@ class LightningTask(StepTask):
     def own_loader(self, name: str) -> Any:
         return self.run(name) if self.defines(name) else None
 
-    def attach(self, undo: contextlib.ExitStack) -> None:
+    def attach(self, undo: ExitStack) -> None:
         """Stand in for Lightning's trainer and its log, until `undo` is closed."""
         self.model.trainer, self.model.log = _Trainer(self), self._log
         undo.callback(setattr, self.model, "trainer", None)
@@ -160,7 +159,7 @@ class LightningTask(StepTask):
         return ""
 
 
-@dataclasses.dataclass
+@dataclass
 class _Trainer:
     """What a module may ask of `self.trainer`."""
 
@@ -189,7 +188,7 @@ class _Trainer:
         return facts[name]
 
 
-@dataclasses.dataclass
+@dataclass
 class _Logged(Evaluator):
     """Runs an evaluation step, and reports the means of what it logs and of the loss it returns."""
 
@@ -224,7 +223,7 @@ class _Logged(Evaluator):
 
     def evaluate(self) -> Metrics:
         self._call(f"on_{self.stage}_epoch_end")
-        logged = collections.defaultdict(list)
+        logged = defaultdict(list)
         for name, value, size in comm.all_gather_items(self.values):
             logged[name].append((value, size))
         results = {

@@ -1,8 +1,8 @@
 """The loss of a whole dataset, which does not depend on the size of the evaluation batches."""
 
-import contextlib
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -147,7 +147,7 @@ class MeanLoss(Evaluator):
         parts = to_device(parts, self._held[call].device)
         with comm.alone():
             if len(parts) > 1:
-                with contextlib.suppress(ValueError):
+                with suppress(ValueError):
                     parts = [Part(criterion.joined(parts), sum(part.size for part in parts))]
             for arguments, size in parts:
                 for number, term in enumerate(tensors_in(criterion.compute(*arguments))):

@@ -1,7 +1,7 @@
 """Joining the parts of a batch, and taking rows from it, for nested data of any form."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -121,7 +121,7 @@ def _map_columns(function: Callable[[Any], Any], part: Part) -> Any:
 
     def is_column(entry: Any) -> bool:
         if not isinstance(entry, list | tuple):
-            return not (isinstance(entry, Mapping) or dataclasses.is_dataclass(entry))
+            return not (isinstance(entry, Mapping) or is_dataclass(entry))
         lengths = {len(tensor) for tensor in tensors_in(entry) if tensor.ndim}
         are_fields = bool(lengths) and (isinstance(entry, tuple) or lengths == {part.size})
         return len(entry) == part.size and not are_fields

@@ -1,6 +1,6 @@
 """`Shortcut`: a faster way to compute a step, which must prove itself before it is used."""
 
-import contextlib
+from contextlib import AbstractContextManager, nullcontext
 
 
 class Shortcut:
@@ -30,6 +30,6 @@ class Shortcut:
         """Return the reason why it cannot be used here, if one is known without a trial."""
         return None
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """Return the context for its trial, which may set `was_taken`, or raise to reject it."""
-        return contextlib.nullcontext()
+        return nullcontext()

@@ -31,7 +31,7 @@ def has_default_loss(cfg: CfgNode) -> bool:
     return bool(to_plain(cfg.LOSS) == default_of(cfg, "LOSS"))
 
 
-@TASK_REGISTRY.register(name="supervised")
+@TASK_REGISTRY.register("supervised")
 class SupervisedTask(Task):
     """Trains `LOSS(MODEL(inputs), targets)`, for inputs and targets of any shape or nesting.
 

@@ -1,10 +1,10 @@
 """`Task`: the interface that tells the trainer what to train and how to evaluate it."""
 
-import contextlib
-import dataclasses
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -42,8 +42,8 @@ from toolkit.utils import (
     State,
     UserError,
     comm,
+    file_io,
 )
-from toolkit.utils.file_io import is_url
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .criterion import Loss, as_means
@@ -65,7 +65,7 @@ BUILD_FAILURE = "The evaluators could not be built."
 _OFFERED_FACTS = ("num_classes", "in_channels", "image_size")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Phase:
     """One loss, and the optimizers that it updates. Each step runs a task's phases in order.
 
@@ -243,7 +243,7 @@ class Task(nn.Module):
         """Return a label for each sample that a split is to balance, or None for its class."""
         return None
 
-    @functools.cached_property
+    @cached_property
     def splits(self) -> RunData:
         """The data that the run trains on, `splits.train`, and its `splits.held_out`.
 
@@ -647,7 +647,7 @@ class Task(nn.Module):
         write_classes(self, request)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _noting(note: str) -> Iterator[None]:
     try:
         yield
@@ -661,12 +661,12 @@ def _name_of_data(spec: CfgNode) -> str:
         reader = bind(DATASET_REGISTRY, spec, "DATASETS")
         for name, parameter in parameters(reader.factory).items():
             value = reader.arguments.get(name)
-            is_path = isinstance(value, Path) or (name == "path" and not is_url(str(value)))
+            is_path = isinstance(value, Path) or (name == "path" and not file_io.is_url(str(value)))
             if is_path and parameter.default is parameter.empty:
                 # In the usual layouts, these parts of a path do not say which data it is.
                 path = re.sub(r"(?i)/_?(images|annotations)(\.[^/]*)?$", "", str(value))
                 split = re.sub(r"\W+", "_", str(reader.arguments.get("split") or ""))
                 return f"{Path(path).stem}_{split}".strip("_") or spec.NAME
     # The query of a URL is left out, because it may hold a token.
-    file = Path(urlsplit(spec.NAME).path if is_url(spec.NAME) else spec.NAME).name
+    file = Path(urlsplit(spec.NAME).path if file_io.is_url(spec.NAME) else spec.NAME).name
     return re.sub(r"(?i)\.[ct]sv$", "", file)

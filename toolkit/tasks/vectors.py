@@ -169,7 +169,7 @@ def _names(dataset: Any) -> list[str]:
     return index.target_names or index.classes
 
 
-@TASK_REGISTRY.register(name="regression")
+@TASK_REGISTRY.register("regression")
 class RegressionTask(VectorTask):
     """Predicts one or several numbers for each image.
 
@@ -234,7 +234,7 @@ class RegressionTask(VectorTask):
         request.write_rows(["path", *names], rows, describe)
 
 
-@TASK_REGISTRY.register(name="multilabel")
+@TASK_REGISTRY.register("multilabel")
 class MultilabelTask(VectorTask):
     """Predicts for each label whether an image has it.
 

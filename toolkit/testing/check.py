@@ -1,13 +1,13 @@
 """`toolkit check`: testing that a config's components resume exactly and scale to more devices."""
 
-import contextlib
-import functools
-import itertools
 import math
 import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,10 +115,8 @@ class _Checks:
     ) -> T:
         """Run in the folder `name`, with the shared settings and those `only` for this run."""
         settings = self.settings | (only or {}) | {"OUTPUT_DIR": self.folder / name}
-        overrides = [*self.overrides, *itertools.chain(*settings.items())]
-        return probe.run(
-            function, functools.partial(load_config, self.config_file, overrides), processes
-        )
+        overrides = [*self.overrides, *chain(*settings.items())]
+        return probe.run(function, partial(load_config, self.config_file, overrides), processes)
 
     def builds(self) -> None:
         cycle, self.may_differ, self.accelerators = self._run(probe.build, "built")
@@ -155,8 +153,8 @@ class _Checks:
         ]
 
     def resumes(self) -> None:
-        with contextlib.suppress(Preempted):
-            self._run(functools.partial(probe.train, stop_after=self.half + 1), "resumed")
+        with suppress(Preempted):
+            self._run(partial(probe.train, stop_after=self.half + 1), "resumed")
             raise Failure("the run did not stop on SIGTERM")
         first = self.first["attributes"]
         resumed = self._run(probe.train, "resumed")["attributes"]
@@ -212,7 +210,7 @@ class _Checks:
         return []
 
     def splits(self) -> list[str]:
-        with contextlib.suppress(UserError):  # A split that is refused cannot give a wrong result.
+        with suppress(UserError):  # A split that is refused cannot give a wrong result.
             self._audit("In two chunks", 1, 2)
         advice = []
         for how, found in self.audits.items():

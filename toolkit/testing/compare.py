@@ -1,13 +1,14 @@
 """Finding the first difference between two states or two runs, bit for bit."""
 
-import collections
-import itertools
 import random
+from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config.keys import shorten
@@ -26,9 +27,9 @@ def differences(first: object, second: object, path: str = "") -> Iterator[tuple
             inner = f"{path}.{key}" if path else str(key)
             yield from differences(first.get(key, _MISSING), second.get(key, _MISSING), inner)
     elif isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        for index, pair in enumerate(itertools.zip_longest(first, second, fillvalue=_MISSING)):
+        for index, pair in enumerate(zip_longest(first, second, fillvalue=_MISSING)):
             yield from differences(*pair, f"{path}[{index}]")
-    elif isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+    elif isinstance(first, Tensor) and isinstance(second, Tensor):
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             yield path, f"shape {tuple(first.shape)} against {tuple(second.shape)}, or another type"
         elif not ((first == second) | (first.isnan() & second.isnan())).all():
@@ -53,8 +54,8 @@ def _plain(value: object, depth: int) -> object:
     match value:
         case None | int() | float() | str():
             return value if type(value).__module__ == "builtins" else repr(value)
-        case torch.Tensor():
-            return value.detach().cpu().as_subclass(torch.Tensor)
+        case Tensor():
+            return value.detach().cpu().as_subclass(Tensor)
         case np.ndarray() | np.generic():
             return repr(value.tolist())
         case torch.Generator():
@@ -70,7 +71,7 @@ def _plain(value: object, depth: int) -> object:
             return {str(key): _plain(value[key], depth + 1) for key in keys}
         case set():
             return _plain(sorted(value, key=repr), depth)
-        case list() | tuple() | collections.deque():
+        case list() | tuple() | deque():
             return [_plain(item, depth + 1) for item in value]
     return plain_attributes(value, depth)
 

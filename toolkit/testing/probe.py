@@ -3,8 +3,6 @@
 A probe is a function that takes a function which loads the config, and returns what it found out.
 """
 
-import collections
-import contextlib
 import io
 import multiprocessing
 import os
@@ -12,8 +10,10 @@ import pickle
 import re
 import signal
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,7 +74,7 @@ def _launch(
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)  # The loader's workers use this.
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()):
             launch(main, processes, start_method="fork")
     except Exception as error:  # The parent may be unable to import the error's class.
         kind = UserError if isinstance(error, UserError) else Failure
@@ -221,7 +221,7 @@ def train_on_stand_in(load: Load) -> dict[str, Any]:
         is_fault = isinstance(error, DeviceRuleError) or _WRONG_DEVICE.search(str(error))
         reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
         return {"fault" if is_fault else "unable": f"{line_of(error)}: {reason}."}
-    counts = collections.Counter(site for waits in steps for site in waits)
+    counts = Counter(site for waits in steps for site in waits)
     waits = [
         f"{line} waits for the device in {count} of {len(steps)} steps ({reason})."
         for (line, reason), count in counts.items()

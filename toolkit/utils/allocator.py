@@ -1,10 +1,10 @@
 """Settings of glibc's memory allocator, which hold for the whole process."""
 
-import contextlib
 import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _DEFAULT_MMAP_MAX = 65536
@@ -25,7 +25,7 @@ def tune(keep_freed: bool = True) -> None:
         _set({_M_MMAP_THRESHOLD: 1 << 20, _M_MMAP_MAX: _DEFAULT_MMAP_MAX})
 
 
-@contextlib.contextmanager
+@contextmanager
 def returning_large_blocks() -> Iterator[None]:
     """Return blocks of over 32 MiB when they are freed, for work that does not come again."""
     earlier = dict(_settings)

@@ -1,10 +1,10 @@
 """Changing an object's attributes for the length of a block."""
 
-import contextlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-@contextlib.contextmanager
+@contextmanager
 def temporarily(owner: object, **values: object) -> Iterator[None]:
     """Set attributes of `owner` inside the block, and give them their earlier values afterwards."""
     earlier = {name: getattr(owner, name) for name in values}

@@ -3,12 +3,12 @@
 Every run draws one, so they need only Pillow: importing matplotlib takes longer than a short run.
 """
 
-import functools
 import html
-import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -48,7 +48,7 @@ class Chart:
         self._shapes: list[tuple[list[tuple[float, float]], str, int]] = []
         self._texts: list[tuple[float, float, str, str]] = []
         labels = dict.fromkeys(label for lines in panels.values() for label in lines)
-        self._colours = dict(zip(labels, itertools.cycle(COLOURS), strict=False))
+        self._colours = dict(zip(labels, cycle(COLOURS), strict=False))
         for index, (title, lines) in enumerate(panels.items()):
             row, column = divmod(index, _COLUMNS)
             self._panel(column * _WIDTH + 70, row * _HEIGHT + 30, title, axis, lines)
@@ -166,7 +166,7 @@ def _ticks(low: float, high: float) -> list[float]:
     return [step * number for number in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
-@functools.cache
+@cache
 def font(size: int = 12) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # These have more alphabets.
         try:

@@ -5,16 +5,17 @@ communicates must be called by every rank, in the same order; otherwise the othe
 `DISTRIBUTED.TIMEOUT` ends the job.
 """
 
-import contextlib
 import datetime
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from . import signals
 from .errors import Preempted, UserError
@@ -72,7 +73,7 @@ def set_timeout(seconds: float) -> None:
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
 
-@contextlib.contextmanager
+@contextmanager
 def alone() -> Iterator[None]:
     """Inside the block, let each rank act as a job of one process.
 
@@ -152,7 +153,7 @@ def all_gather_items(items: Iterable[T]) -> list[T]:
     return list(itertools.chain(*all_gather(list(items))))
 
 
-def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
+def all_gather_with_grad(tensor: Tensor) -> Tensor:
     """Concatenate a tensor from every rank, and pass gradients back. Every rank must call this.
 
     The gradient of each row flows back to the rank that the row came from. A loss therefore trains
@@ -189,7 +190,7 @@ def all_gather_tensors(tree: T, device: torch.device) -> list[T]:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.lengths = all_gather(len(tensor))
         padded = tensor.new_zeros(max(ctx.lengths), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
@@ -198,7 +199,7 @@ class _Gather(torch.autograd.Function):
         return torch.cat([part[:length] for part, length in zip(parts, ctx.lengths, strict=True)])
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         # On a GPU, this shares DDP's communicator. That is safe because every rank queues this
         # reduction and DDP's in the same order.
         return all_reduce_sum(gradient).split(ctx.lengths)[get_rank()]
@@ -234,7 +235,7 @@ def decided_by_main(function: Callable[[], T]) -> T:
     return outcome
 
 
-def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     """Sum a tensor over all ranks. Every rank must call this.
 
     Args:
@@ -317,7 +318,7 @@ def split_evenly(whole: range, parts: int) -> list[range]:
     return [whole[start:end] for start, end in itertools.pairwise(starts)]
 
 
-@contextlib.contextmanager
+@contextmanager
 def main_process_first() -> Iterator[None]:
     """Let rank 0 run the block before the other ranks do, for example to download a file.
 
@@ -368,9 +369,7 @@ def interruptible(items: Iterable[T]) -> Iterator[T]:
             yield item
 
 
-def gather_outputs(
-    function: Callable[[T], Sequence[torch.Tensor]], batches: Iterable[T]
-) -> list[torch.Tensor]:
+def gather_outputs(function: Callable[[T], Sequence[Tensor]], batches: Iterable[T]) -> list[Tensor]:
     """Apply `function` to every rank's batches, and join the results. Every rank must call this.
 
     The loop is `interruptible`, and logs its progress if it is long.

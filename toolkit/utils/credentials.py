@@ -5,12 +5,12 @@ texts are equal with their secrets hidden only if they were equal before. The do
 comparison of configs rely on that.
 """
 
-import functools
 import hashlib
 import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 _MARK = re.compile(r"<hidden-[0-9a-f]{8}>")
@@ -36,7 +36,7 @@ _SETTING = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _mark(secret: str) -> str:
     if _MARK.search(secret):
         return secret

@@ -3,14 +3,14 @@
 No other file of the toolkit tests for a kind of device, such as CUDA, by its name.
 """
 
-import contextlib
-import functools
-import itertools
 import os
 import resource
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -131,7 +131,7 @@ def prepare_process_group(local_rank: int) -> str:
     return f"cpu:gloo,{found.type}:{backend}"
 
 
-@contextlib.contextmanager
+@contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Let torch compute on `count` CPU threads inside the block."""
     earlier = torch.get_num_threads()
@@ -151,7 +151,7 @@ def device_of(module: torch.nn.Module) -> torch.device:
     Returns:
         The device of its first parameter, or else of its first buffer.
     """
-    for tensor in itertools.chain(module.parameters(), module.buffers()):
+    for tensor in chain(module.parameters(), module.buffers()):
         return tensor.device
     return CPU
 
@@ -300,7 +300,7 @@ def capture(device: torch.device, function: Callable[[], None]) -> Callable[[], 
     return graph.replay
 
 
-@contextlib.contextmanager
+@contextmanager
 def explaining_out_of_memory(cure: str) -> Iterator[None]:
     """Turn an out-of-memory error inside the block into a UserError that suggests `cure`."""
     try:
@@ -384,12 +384,12 @@ def forget_cudnn_dropout(device: torch.device) -> None:
 # Process-wide switches
 
 
-@contextlib.contextmanager
+@contextmanager
 def kernel_settings(
     device: torch.device, *, deterministic: bool, benchmark: bool, tf32: bool
 ) -> Iterator[None]:
     """Apply torch's process-wide kernel settings inside the block, and restore them afterwards."""
-    with contextlib.ExitStack() as undo:
+    with ExitStack() as undo:
         if deterministic:
             _use_deterministic_kernels(device, undo)
         undo.enter_context(
@@ -408,7 +408,7 @@ def kernel_settings(
         yield
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Return a context in which mixed precision is off.
 
     Args:
@@ -416,10 +416,10 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     """
     # A needless autocast block would become part of an exported graph.
     is_on = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
-def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack) -> None:
+def _use_deterministic_kernels(device: torch.device, undo: ExitStack) -> None:
     """Use deterministic kernels wherever torch has them, and log once each kernel that it lacks."""
     show = warnings.showwarning
     named = set()
@@ -452,7 +452,7 @@ def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack)
         undo.enter_context(torch_compat.deterministic_compiler())
 
 
-@contextlib.contextmanager
+@contextmanager
 def _determinism(mode: int) -> Iterator[None]:
     """Set what a kernel without a deterministic form does: 0 runs, 1 warns, and 2 raises."""
     earlier = torch.get_deterministic_debug_mode()
@@ -463,7 +463,7 @@ def _determinism(mode: int) -> Iterator[None]:
         torch.set_deterministic_debug_mode(earlier)
 
 
-@functools.cache
+@cache
 def _make_attention_deterministic() -> torch.library.Library:
     """Run attention's backward pass in the mode that raises, as no other changes its kernel."""
     return torch_compat.run_inside(
@@ -472,16 +472,16 @@ def _make_attention_deterministic() -> torch.library.Library:
     )
 
 
-def without_tf32(device: torch.device) -> contextlib.AbstractContextManager[None]:
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
     """Return a context in which float32 matrix products and convolutions use full precision.
 
     Args:
         device: The device that will compute. On any but a CUDA device, the context does nothing.
     """
-    return _tf32(False) if device.type == "cuda" else contextlib.nullcontext()
+    return _tf32(False) if device.type == "cuda" else nullcontext()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     """Allow or forbid TF32 inside the block.
 

@@ -1,12 +1,12 @@
 """The errors that end a command, and the exit status of each."""
 
-import contextlib
 import difflib
 import importlib
 import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -46,7 +46,7 @@ class Paused(Preempted):
     """Raised when a run reaches the point that `--stop-at` names."""
 
 
-@contextlib.contextmanager
+@contextmanager
 def errors_in(source: object) -> Iterator[None]:
     """Put the name of a file, or of another source, before a `UserError` from the block."""
     try:
@@ -57,7 +57,7 @@ def errors_in(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {error}") from None
 
 
-class Mistakes(contextlib.AbstractContextManager[object]):
+class Mistakes(AbstractContextManager[object]):
     """Collects `UserError`s, so that the user can correct them all in one attempt.
 
     Use it as the context of any number of blocks. An error ends only the block that raises it.

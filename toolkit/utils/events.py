@@ -1,13 +1,14 @@
 """Logging a number, a picture, a histogram or a text from any component to all writers."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from . import comm, device
 from .aliases import Metrics, State
@@ -41,7 +42,7 @@ def log(name: str, value: object, kind: Kind = "scalar") -> None:
         _active[-1].put(name, value, kind)
 
 
-@contextlib.contextmanager
+@contextmanager
 def muted() -> Iterator[None]:
     """Discard whatever is logged inside the block."""
     with EventStorage().activate():
@@ -91,12 +92,12 @@ class EventStorage:
         self.weight = 1
         self.since_row = Means()
         self.since_epoch = Means()
-        self.media: list[tuple[Kind, str, torch.Tensor | str, int]] = []
+        self.media: list[tuple[Kind, str, Tensor | str, int]] = []
         self.not_finite: list[Entry] = []
         self._pending: list[Entry] = []
         self._fetched = 0  # This many of the pending values are plain numbers already.
 
-    @contextlib.contextmanager
+    @contextmanager
     def activate(self) -> Iterator[None]:
         _active.append(self)
         try:
@@ -118,7 +119,7 @@ class EventStorage:
             copy = str(value) if is_text else torch.as_tensor(value).detach().to("cpu", copy=True)
             self.media.append((kind, name, copy, self.iter))
 
-    def watch(self, name: str, value: torch.Tensor) -> bool:
+    def watch(self, name: str, value: Tensor) -> bool:
         """Have `fetch` check that a value is finite. Return False if it is known not to be."""
         is_finite = value.is_cpu and math.isfinite(value.item())
         if not is_finite:
@@ -182,7 +183,7 @@ class EventStorage:
 
 def _number(name: str, value: object) -> object:
     """Return a number, or else a copy of a tensor that is on an accelerator."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
         return value.item() if value.is_cpu else value.detach().clone()

@@ -1,7 +1,6 @@
 """Reading local files and URLs through iopath, and writing files atomically."""
 
 import base64
-import contextlib
 import hashlib
 import io
 import json
@@ -11,6 +10,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import IO
@@ -158,7 +158,7 @@ def local_path(path: StrPath) -> Path:
     return Path(fetched)
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_text(path: StrPath) -> Iterator[IO[str]]:
     """Open a text file in UTF-8 or UTF-16, to read it a part at a time.
 
@@ -203,7 +203,7 @@ def read_text(path: StrPath, max_bytes: int | None = None) -> str:
         return file.read()
 
 
-@contextlib.contextmanager
+@contextmanager
 def guarding_writes(check: Callable[[Path], None]) -> Iterator[None]:
     """Inside the block, make `check_writable` call `check`, which may raise."""
     _guards.append(check)
@@ -226,7 +226,7 @@ def check_writable(path: StrPath) -> None:
         check(Path(path).expanduser().absolute())
 
 
-@contextlib.contextmanager
+@contextmanager
 def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
     """Open a temporary file that replaces `path` once it is complete and flushed to disk.
 
@@ -256,9 +256,9 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
         reason = error.strerror or error
         raise RunError(f"Cannot write {path}: {reason}. Earlier files are intact.") from error
     finally:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             temporary.unlink()
-    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -266,7 +266,7 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
             os.close(folder)
 
 
-@contextlib.contextmanager
+@contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Make a temporary folder that becomes `path` once it is complete.
 

@@ -1,12 +1,12 @@
 """Standard output and error for a process that must keep running after their reader has gone."""
 
-import contextlib
 import errno
 import io
 import os
 import select
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 
@@ -24,7 +24,7 @@ class _Tolerant:
         return len(text)
 
     def flush(self) -> None:
-        with contextlib.suppress(ValueError):  # Other code may have closed the stream.
+        with suppress(ValueError):  # Other code may have closed the stream.
             self._attempt(self.stream.flush)
 
     def _attempt(self, method: Callable[..., object], *text: str) -> None:
@@ -37,18 +37,18 @@ class _Tolerant:
 
 def discard(stream: TextIO) -> None:
     """Redirect `stream` to the null device, so that Python's flush at exit does not fail."""
-    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def reader_is_gone(stream: TextIO) -> bool:
     poll = select.poll()
-    with contextlib.suppress(OSError):  # The stream may not be a file.
+    with suppress(OSError):  # The stream may not be a file.
         poll.register(stream, select.POLLERR | select.POLLHUP)
     return bool(poll.poll(0))
 
 
-@contextlib.contextmanager
+@contextmanager
 def tolerant() -> Iterator[None]:
     """Inside the block, keep `print` from raising an error when its output has been closed.
 
@@ -57,7 +57,7 @@ def tolerant() -> Iterator[None]:
     out = _Tolerant(sys.stdout)
     err = _Tolerant(sys.stderr)
     try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        with redirect_stdout(out), redirect_stderr(err):
             yield
     finally:
         out.flush()

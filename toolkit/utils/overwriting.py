@@ -1,11 +1,11 @@
 """Keeping a command from replacing a file that no command wrote."""
 
-import collections
-import contextlib
-import functools
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from .digests import digest
@@ -13,7 +13,7 @@ from .errors import RunError, UserError
 from .file_io import cache_dir, check_writable, guarding_writes, write_text
 
 
-@contextlib.contextmanager
+@contextmanager
 def protecting_files(
     overwrite: bool, output: str | Path | None = None, inputs: Iterable[str] = ()
 ) -> Iterator[None]:
@@ -28,8 +28,8 @@ def protecting_files(
         inputs: the command's inputs. They are protected even if they are earlier results.
     """
     protected = set(map(os.path.realpath, inputs))
-    record_of = functools.cache(_read_record)
-    before: dict[Path, dict[str, str]] = collections.defaultdict(dict)
+    record_of = cache(_read_record)
+    before: dict[Path, dict[str, str]] = defaultdict(dict)
 
     def check(path: Path) -> None:
         folder = path.parent.resolve()
@@ -52,7 +52,7 @@ def protecting_files(
         for folder, stamps in before.items():
             now = {name: _stamp(folder / name) for name in stamps}
             if written := dict(now.items() - stamps.items()):
-                with contextlib.suppress(RunError):  # The cache may be read-only.
+                with suppress(RunError):  # The cache may be read-only.
                     write_text(_record_path(folder), json.dumps(_read_record(folder) | written))
 
 

@@ -1,10 +1,10 @@
 """What `toolkit predict` asks of a task."""
 
-import dataclasses
-import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ _MANY_INPUTS = 200
 _SECONDS_BETWEEN_REPORTS = 5
 
 
-@dataclasses.dataclass
+@dataclass
 class PredictionRequest:
     """The arguments of `toolkit predict`, which a task receives in `write_predictions(request)`.
 
@@ -113,10 +113,7 @@ class PredictionRequest:
                 print(printable(line))
             return
         # A file's name may hold bytes that are not UTF-8.
-        lines = (
-            csv_row(row).encode(errors="backslashreplace")
-            for row in itertools.chain([columns], rows)
-        )
+        lines = (csv_row(row).encode(errors="backslashreplace") for row in chain([columns], rows))
         if self.output == "-":
             sys.stdout.writelines(line.decode() for line in lines)
             return

@@ -1,9 +1,9 @@
 """Names for the classes and functions that a config can choose."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
 from fvcore.common.registry import Registry as FvcoreRegistry
@@ -130,7 +130,7 @@ class Registry(FvcoreRegistry):
             return self._obj_map[known]
         prefix, _, rest = name.partition("/")
         if rest and prefix.lower() in self.families:
-            return functools.partial(self.families[prefix.lower()], rest)
+            return partial(self.families[prefix.lower()], rest)
         return self._fallback(name) if self._fallback else None
 
     def names(self) -> list[str]:

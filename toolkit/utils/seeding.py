@@ -1,9 +1,9 @@
 """Seeding, saving and restoring the global random generators of Python, NumPy and torch."""
 
-import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def set_rng_state(state: State) -> None:
     device.set_generator_state(state)
 
 
-@contextlib.contextmanager
+@contextmanager
 def isolated_rng(seed: int | None = None) -> Iterator[None]:
     """Restore all global generators after the block, so that its draws do not affect the run.
 
@@ -102,7 +102,7 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
         set_rng_state(state)
 
 
-@contextlib.contextmanager
+@contextmanager
 def borrowed_generators(scratch: np.random.BitGenerator) -> Iterator[None]:
     """Like `isolated_rng`, but quick enough for every batch. The block must seed what it uses.
 

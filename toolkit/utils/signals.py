@@ -1,6 +1,5 @@
 """Turning signals that would end the process into a request to stop at the next safe point."""
 
-import contextlib
 import ctypes
 import multiprocessing.resource_tracker
 import os
@@ -9,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from . import output
@@ -49,7 +49,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         time.sleep(_ECHO_S)
         signal.signal(number, _on_signal)
         if os.getenv("LOCAL_RANK", "0") == "0":
-            with contextlib.suppress(OSError):  # the same Ctrl-C may have ended the reader
+            with suppress(OSError):  # the same Ctrl-C may have ended the reader
                 os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
 
 
@@ -61,7 +61,7 @@ def leave_ctrl_c_to_launcher() -> None:
     signal.signal(signal.SIGINT, _record)
 
 
-@contextlib.contextmanager
+@contextmanager
 def deferred(ends_process: bool = True) -> Iterator[None]:
     """Inside the block, record stop signals instead of letting them end the process.
 
@@ -90,7 +90,7 @@ def deferred(ends_process: bool = True) -> Iterator[None]:
         _received.clear()
 
 
-@contextlib.contextmanager
+@contextmanager
 def on_waking(call: Callable[[], None]) -> Iterator[None]:
     """Inside the block, run `call` whenever the process continues after a pause, such as Ctrl-Z."""
     is_main = threading.current_thread() is threading.main_thread()
@@ -105,7 +105,7 @@ def on_waking(call: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
 
 
-@contextlib.contextmanager
+@contextmanager
 def blocked_in_children(start_method: str | None) -> Iterator[None]:
     """Make the processes that are started in the block begin with the stop signals blocked.
 
@@ -125,7 +125,7 @@ def may_interrupt() -> bool:
     return _may_interrupt
 
 
-@contextlib.contextmanager
+@contextmanager
 def interruptions(allowed: bool) -> Iterator[None]:
     """Set whether `comm.interruptible` may abandon its loop inside the block.
 

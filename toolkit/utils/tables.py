@@ -1,16 +1,16 @@
 """Tables as people save them: CSV, JSON lines and Arrow behind one interface."""
 
-import collections
 import csv
-import dataclasses
-import functools
 import io
-import itertools
 import json
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
@@ -51,7 +51,7 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-@dataclasses.dataclass
+@dataclass
 class Table:
     """Records with named columns, which are read only when asked for. `read_table` returns one.
 
@@ -86,14 +86,14 @@ class Table:
                 raise UserError(f"{self.place(number)} is a {kind}. Give texts, or dicts of them.")
             yield number, {"text": item} if isinstance(item, str) else item
 
-    @functools.cached_property
+    @cached_property
     def columns(self) -> list[str]:
         """The names of the columns. Where there is no header, finding them reads every record."""
         return list(dict.fromkeys(column for _, record in self.rows() for column in record))
 
-    @functools.cached_property
+    @cached_property
     def _by_key(self) -> dict[str, list[str]]:
-        by_key = collections.defaultdict(list)
+        by_key = defaultdict(list)
         for column in self.columns:
             by_key[column_key(column)].append(column)
         return by_key
@@ -272,7 +272,7 @@ class _JsonLinesTable(Table):
 class _ArrowTable(Table):
     unit = "row"
 
-    @functools.cached_property
+    @cached_property
     def columns(self) -> list[str]:
         return list(self.source.features)
 
@@ -339,7 +339,7 @@ class _CsvTable(Table):
         return len(self._expected.intersection(map(column_key, cells)))
 
     def _layout(self, start: str, delimiter: str) -> _Layout:
-        lines = itertools.islice(self._lines(io.StringIO(start), delimiter), 2 * _MAX_TITLE_ROWS)
+        lines = islice(self._lines(io.StringIO(start), delimiter), 2 * _MAX_TITLE_ROWS)
         rows = [(line, _without_empty_end(cells)) for line, cells in lines] or [(1, [""])]
         data = next((i for i, (_, cells) in enumerate(rows) if self._has_file(cells)), None)
         above = rows[:_MAX_TITLE_ROWS][:data]
@@ -368,7 +368,7 @@ class _CsvTable(Table):
             if any(cells):
                 yield reader.line_num, cells
 
-    @functools.cached_property
+    @cached_property
     def _quoting(self) -> int:
         """Whether quotes enclose cells, or are part of the text.
 

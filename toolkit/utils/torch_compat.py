@@ -3,16 +3,15 @@
 Everything here is tested on the oldest and the newest torch that the toolkit supports.
 """
 
-import collections
-import contextlib
-import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, backend_registration
 from torch.utils.data._utils import collate as _collate
@@ -36,7 +35,7 @@ foreach_sqrt = torch._foreach_sqrt
 foreach_sub_ = torch._foreach_sub_
 
 
-def foreach_norm(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def foreach_norm(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Return each tensor's norm. Sparse tensors work too, although torch 2.11 refuses them."""
     return torch._foreach_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 
@@ -64,7 +63,7 @@ def step_on_cpu(optimizer: torch.optim.Optimizer) -> None:
         return
     for group in optimizer.param_groups:
         # These are the weights, the gradients, three kinds of moments, and the counts of steps.
-        lists: list[list[torch.Tensor]] = [[] for _ in range(6)]
+        lists: list[list[Tensor]] = [[] for _ in range(6)]
         optimizer._init_group(group, *lists)  # type: ignore[attr-defined]
         names = "lr", "weight_decay", "eps", "amsgrad", "maximize"
         options = {name: group[name] for name in names}
@@ -79,7 +78,7 @@ def step_on_cpu(optimizer: torch.optim.Optimizer) -> None:
 def collating(kinds: Sequence[type], function: Callable[..., Any]) -> Callable[[Any], Any]:
     """Return `default_collate`, with `function` for the values of these types."""
     functions = _collate.default_collate_fn_map | dict.fromkeys(kinds, function)
-    return functools.partial(_collate.collate, collate_fn_map=functions)
+    return partial(_collate.collate, collate_fn_map=functions)
 
 
 # Modules
@@ -101,7 +100,7 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def saved_buffers(module: nn.Module) -> list[torch.Tensor]:
+def saved_buffers(module: nn.Module) -> list[Tensor]:
     """Return those of the module's own buffers that are part of its state dict."""
     unsaved = module._non_persistent_buffers_set
     return [b for name, b in module._buffers.items() if b is not None and name not in unsaved]
@@ -112,7 +111,7 @@ def without_forward_hooks(
 ) -> AbstractContextManager[None]:
     """Inside the block, remove the forward hooks and pre-hooks for which `unwanted` is true."""
     before, after = (
-        collections.OrderedDict((key, hook) for key, hook in table.items() if not unwanted(hook))
+        OrderedDict((key, hook) for key, hook in table.items() if not unwanted(hook))
         for table in (module._forward_pre_hooks, module._forward_hooks)
     )
     return temporarily(module, _forward_pre_hooks=before, _forward_hooks=after)
@@ -163,7 +162,7 @@ def collectives_so_far() -> int:
     return int(world._get_sequence_number_for_group()) if dist.is_initialized() else 0
 
 
-def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
+def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
     """Overwrite `tensors` with those of rank 0, packed into messages of about `bucket_bytes`."""
     world: Any = dist.group.WORLD
     dist._broadcast_coalesced(world, tensors, bucket_bytes, 0)
@@ -194,7 +193,7 @@ _active_handlers: list[Handlers] = []
 _registered: dict[str, torch.library.Library] = {}
 
 
-@contextlib.contextmanager
+@contextmanager
 def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
     """Offer this thread's calls of some operators to `handlers`, before autocast and autograd.
 
@@ -220,7 +219,7 @@ def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
                 _registered.pop(name)._destroy()
 
 
-@functools.cache
+@cache
 def _pass_over_other_operators() -> torch.library.Library:
     library = torch.library.Library("_", "IMPL", _INTERCEPTION)
     library.fallback(torch.library.fallthrough_kernel)
@@ -248,7 +247,7 @@ def _register(name: str) -> torch.library.Library:
 
 
 def run_inside(
-    operators: Sequence[str], context: Callable[[], contextlib.AbstractContextManager[None]]
+    operators: Sequence[str], context: Callable[[], AbstractContextManager[None]]
 ) -> torch.library.Library:
     """Run these aten operators within `context()`, in any thread, while the result is kept."""
     key = torch._C.DispatchKey.BackendSelect  # Every call passes this key just before its kernel.
@@ -259,7 +258,7 @@ def run_inside(
 
     library = torch.library.Library("aten", "IMPL")
     for name in operators:
-        kernel = functools.partial(call, getattr(torch.ops.aten, name).default)
+        kernel = partial(call, getattr(torch.ops.aten, name).default)
         library.impl(name, kernel, key.name, with_keyset=True)
     return library
 
@@ -293,7 +292,7 @@ def records_plain_autograd() -> bool:
     return torch.is_grad_enabled() and not has_hooks and runs_eagerly()
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` with oneDNN, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
@@ -311,12 +310,12 @@ def operator_arguments(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
-def times_written(tensor: torch.Tensor) -> int:
+def times_written(tensor: Tensor) -> int:
     """Return the tensor's version counter, which every in-place operation increases."""
     return tensor._version
 
 
-class WatchedTensor(torch.Tensor):
+class WatchedTensor(Tensor):
     """A class to assign to a tensor's `__class__`, to learn if code goes behind autograd's back.
 
     The tensor's `on_access()` is called before a hook is put on it, and before `data` or `grad_fn`
@@ -333,7 +332,7 @@ class WatchedTensor(torch.Tensor):
             # A compiled graph's first run asks this of each tensor, and then refuses any subclass.
             self.on_access()
             if torch._guards.TracingContext.try_get() is None:
-                self.__class__ = torch.Tensor  # type: ignore[assignment]
+                self.__class__ = Tensor  # type: ignore[assignment]
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -342,7 +341,7 @@ class WatchedTensor(torch.Tensor):
         super().__setattr__(name, value)
 
 
-def offset_in_file(tensor: torch.Tensor) -> int:
+def offset_in_file(tensor: Tensor) -> int:
     """Return the byte offset in its file of a tensor that `torch.load` put on the meta device."""
     storage: Any = tensor.untyped_storage()
     return int(storage._checkpoint_offset)
@@ -379,12 +378,12 @@ def call_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
-def below_backend_autocast() -> contextlib.AbstractContextManager[Any]:
+def below_backend_autocast() -> AbstractContextManager[Any]:
     key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
 
 
-def empty_backend_tensor(dtype: torch.dtype) -> torch.Tensor:
+def empty_backend_tensor(dtype: torch.dtype) -> Tensor:
     return torch._C._acc.create_empty_tensor((0,), dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 TARGET_KEYS = ("targets", "labels", "target", "label")
 
@@ -15,14 +16,14 @@ def target_key(batch: Mapping[str, Any]) -> str | None:
     return next((key for key in TARGET_KEYS if key in batch), None)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: object) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], tree: object) -> Any:
     """Return a copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
     return map_leaves(function, torch.is_tensor, tree)
 
 
-def tensors_in(tree: object) -> list[torch.Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     """Return the tensors of `tree`, in the order in which `map_tensors` visits them."""
-    tensors: list[torch.Tensor] = []
+    tensors: list[Tensor] = []
     map_tensors(tensors.append, tree)
     return tensors
 

@@ -1,10 +1,10 @@
 """The evaluator `coco`: average precision of boxes, masks and keypoints, and the worst misses."""
 
-import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,8 @@ def category_ids(dataset: object, classes: Sequence[str]) -> list[int | None]:
     return [own.get(name) if own else number for number, name in enumerate(classes, 1)]
 
 
-@EVALUATOR_REGISTRY.register(name="coco")
-@dataclasses.dataclass(eq=False)
+@EVALUATOR_REGISTRY.register("coco")
+@dataclass(eq=False)
 class CocoEvaluator(Evaluator):
     """Scores detections by COCO's average precision, using pycocotools.
 
@@ -137,7 +137,7 @@ class CocoEvaluator(Evaluator):
         for key in kinds:
             kind, prefix = _KINDS[key]
             sigmas = self._sigmas(*seen[0]) if key == "keypoints" else ()
-            with contextlib.redirect_stdout(None):  # pycocotools prints its progress.
+            with redirect_stdout(None):  # pycocotools prints its progress.
                 own, matches = score(truths, results, kind, self.names, limit, sigmas)
             # A few batches before training may well have no object.
             if not own and len(seen) == len(self.dataset):

@@ -1,7 +1,7 @@
 """Moving the objects of an image together: their boxes, masks and keypoints."""
 
-import itertools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def select(objects: Objects, kept: Tensor | list[bool]) -> Objects:
         ):
             continue
         if isinstance(value, list) and len(value) == len(kept):
-            selected[key] = list(itertools.compress(value, kept))
+            selected[key] = list(compress(value, kept))
         elif isinstance(value, Tensor) and value.shape[:1] == (len(kept),):
             selected[key] = tv_tensors.wrap(value[kept], like=value)
     return selected
@@ -66,7 +66,7 @@ def turned(objects: Objects, orientation: int, size: Sequence[int]) -> Objects:
 
     def move_pixels(pixels: Tensor) -> Tensor:
         pixels = pixels.mT if is_transposed else pixels
-        return pixels.flip(list(itertools.compress((-1, -2), mirrored)))
+        return pixels.flip(list(compress((-1, -2), mirrored)))
 
     moved = dict(objects)
     for key, value in objects.items():

@@ -1,12 +1,12 @@
 """From a dataset's items to the samples that a detector trains on, or is scored on."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
@@ -60,7 +60,7 @@ def with_arrays(objects: Objects) -> Objects:
     return {k: v.numpy(force=True) if isinstance(v, Tensor) else v for k, v in objects.items()}
 
 
-@dataclasses.dataclass
+@dataclass
 class _Samples(Dataset[tuple[Tensor, Objects]]):
     """Reads a dataset's items as tensors, with masks as RLE.
 
@@ -115,7 +115,7 @@ class _Samples(Dataset[tuple[Tensor, Objects]]):
             points = known["keypoints"]
             if points.shape[2:] not in [(2,), (3,)]:
                 raise ValueError("keypoints must have the shape (N, K, 3): x, y and visibility")
-            known["keypoints"] = torch.nn.functional.pad(points, (0, 3 - points.shape[2]), value=2)
+            known["keypoints"] = nn.functional.pad(points, (0, 3 - points.shape[2]), value=2)
         if "masks" in target:
             known["masks"] = [masks.encode(mask, size) for mask in target["masks"]]
             if any(mask["size"] != size for mask in known["masks"]):
@@ -126,7 +126,7 @@ class _Samples(Dataset[tuple[Tensor, Objects]]):
         return target | known
 
 
-@dataclasses.dataclass
+@dataclass
 class TrainingSamples(_Samples):
     """Scaled and augmented images, with the objects that remain in them and without crowds.
 

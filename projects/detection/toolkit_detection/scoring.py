@@ -1,6 +1,6 @@
 """COCO's average precision by pycocotools, at a cost that does not grow with images × classes."""
 
-import collections
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -76,7 +76,7 @@ def score(
     """
     true = _index(truths)
     found = _index(results)
-    parts = collections.defaultdict(list)
+    parts = defaultdict(list)
     matches: dict[int, int] = {}
     for category, name in names.items():
         scorer = _Scorer(true, found, kind)

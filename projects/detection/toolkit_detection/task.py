@@ -54,7 +54,7 @@ _DECODING = ("in_channels", "bands", "value_range", "clip", "sample_type")
 _DETECTED = ("boxes", "scores", "labels", "masks", "mask_boxes", "keypoints")
 
 
-@TASK_REGISTRY.register(name="detection")
+@TASK_REGISTRY.register("detection")
 class DetectionTask(Task):
     """Trains a detector of boxes, masks or keypoints, and scores it by COCO's average precision.
 

@@ -89,6 +89,6 @@ def low_resolution(image_size: Size, factor: int = 4) -> ImageCondition:
     return lambda images: F.interpolate(F.avg_pool2d(images, factor), image_size, mode="bilinear")
 
 
-@IMAGE_CONDITION_REGISTRY.register(name="none")
+@IMAGE_CONDITION_REGISTRY.register("none")
 def no_image_condition() -> None:
     """Conditions on no image, which switches off a condition that a base config has set."""

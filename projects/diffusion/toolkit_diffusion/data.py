@@ -68,7 +68,7 @@ class Examples(Dataset):
         return default_collate(rows)
 
 
-@DATASET_REGISTRY.register(name="captioned_images")
+@DATASET_REGISTRY.register("captioned_images")
 class CaptionedImages(ImageFiles):
     """The images in and below `root`, where the caption of `a/b.png` is the text in `a/b.txt`.
 
@@ -90,7 +90,7 @@ class CaptionedImages(ImageFiles):
         return self.captions[index]
 
 
-@DATASET_REGISTRY.register(name="paired_images")
+@DATASET_REGISTRY.register("paired_images")
 class PairedImages(ImageFiles):
     """The images in and below `root`, where the source of `root/a/b.png` is `sources/a/b.*`.
 

@@ -38,7 +38,7 @@ def _is_unused(tensor: str) -> bool:
     return "pooler" in tensor or tensor.startswith("decoder.")
 
 
-@ENCODER_REGISTRY.register(name="text")
+@ENCODER_REGISTRY.register("text")
 class TextEncoder:
     """Encodes captions with a frozen pretrained language model.
 
@@ -75,7 +75,7 @@ class TextEncoder:
         return output.last_hidden_state, encoded.attention_mask == 0
 
 
-@ENCODER_REGISTRY.register(name="image")
+@ENCODER_REGISTRY.register("image")
 class ImageEncoder:
     """Encodes source images as the class token and patch tokens of a frozen vision transformer.
 
@@ -112,6 +112,6 @@ class ImageEncoder:
         return output.last_hidden_state, None
 
 
-@ENCODER_REGISTRY.register(name="none")
+@ENCODER_REGISTRY.register("none")
 def no_encoder() -> None:
     """Conditions on no tokens, which switches off an encoder that a base config has set."""

@@ -41,7 +41,7 @@ class Extractor(nn.Module):
         raise NotImplementedError
 
 
-@EXTRACTOR_REGISTRY.register(name="inception")
+@EXTRACTOR_REGISTRY.register("inception")
 class Inception(Extractor):
     """The Inception-v3 features of published FID scores, from torch-fidelity.
 
@@ -75,7 +75,7 @@ class Inception(Extractor):
         return self.network(images.expand(-1, 3, -1, -1))[0]
 
 
-@EXTRACTOR_REGISTRY.register(name="dinov2")
+@EXTRACTOR_REGISTRY.register("dinov2")
 class ClassToken(Extractor):
     """The class token of DINOv2, or of another pretrained vision transformer.
 
@@ -100,7 +100,7 @@ class ClassToken(Extractor):
         return tokens[:, 0]
 
 
-@EXTRACTOR_REGISTRY.register(name="classifier")
+@EXTRACTOR_REGISTRY.register("classifier")
 class Classifier(Extractor):
     """The features that enter the head of a classifier trained with this toolkit.
 
@@ -138,7 +138,7 @@ class Classifier(Extractor):
         return self.spec.normalize(self.spec.fit(images)).contiguous()
 
 
-@EXTRACTOR_REGISTRY.register(name="pixels")
+@EXTRACTOR_REGISTRY.register("pixels")
 class Pixels(Extractor):
     """The image's own pixels after shrinking it, which are crude features but need no download.
 

@@ -1,7 +1,7 @@
 """The base class of generative tasks, with reproducible samples, evaluation and the demo grid."""
 
-import functools
 from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -163,7 +163,7 @@ class GenerativeTask(ImageTask):
         """Declare `--batch-size` of `toolkit sample`, and a flag for each condition in `reads`."""
         parser.add_argument("--batch-size", type=number(int, 1), default=64, help="in each process")
         group = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.")
-        add = functools.partial(group.add_argument, action="append")
+        add = partial(group.add_argument, action="append")
         if self.classes:
             add("--class", dest="label", type=self._class_index, help="default: each in turn")
         if "text" in self.reads:
@@ -274,9 +274,7 @@ class GenerativeTask(ImageTask):
             for evaluator in evaluators:
                 evaluator.reset()
                 if isinstance(evaluator, FidEvaluator):
-                    evaluator.real_batches = functools.partial(
-                        image_eval_batches, dataset, plan, self.spec
-                    )
+                    evaluator.real_batches = partial(image_eval_batches, dataset, plan, self.spec)
             first = self.draw_samples(indices, keys.EVAL_SEED, size, dataset, process=process)
             if output_dir:
                 write_picture(output_dir / name / "samples.png", first)
@@ -287,7 +285,7 @@ class GenerativeTask(ImageTask):
         """Return the evaluator of FID and KID, as the `FID` keys describe it."""
         return [self._fid]
 
-    @functools.cached_property
+    @cached_property
     def _fid(self) -> FidEvaluator:
         with seeding.isolated_rng(0):
             extractor = self.build(EXTRACTOR_REGISTRY, self.cfg.FID.EXTRACTOR, "FID.EXTRACTOR")
@@ -324,7 +322,7 @@ def in_batches(indices: range, size: int) -> list[range]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-@functools.lru_cache(maxsize=4)
+@lru_cache(maxsize=4)
 def _shuffled(count: int) -> list[int]:
     """Return a fixed shuffle, so that the first items are not all from the first few classes."""
     return torch.randperm(count, generator=seeding.generator("conditions")).tolist()

@@ -1,10 +1,10 @@
 """The gradient noise scale (McCandlish et al., 2018), beyond which larger batches help little."""
 
-import functools
 import math
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.engine import HOOK_REGISTRY, HookBase
 from toolkit.utils import UserError, comm
@@ -12,7 +12,7 @@ from toolkit.utils import UserError, comm
 from .task import DiffusionTask
 
 
-@HOOK_REGISTRY.register(name="gradient_noise_scale")
+@HOOK_REGISTRY.register("gradient_noise_scale")
 class GradientNoiseScale(HookBase):
     """Logs `gradient_noise_scale`, estimated from how the gradients of a step's chunks differ.
 
@@ -48,7 +48,7 @@ class GradientNoiseScale(HookBase):
                 "DIFFUSION.STRATIFIED false, no float16 and no FSDP."
             )
         self._handles = [
-            parameter.register_hook(functools.partial(self._add_chunk, name))
+            parameter.register_hook(partial(self._add_chunk, name))
             for name, parameter in trainer.model.named_parameters()
             if parameter.requires_grad
         ]
@@ -70,7 +70,7 @@ class GradientNoiseScale(HookBase):
         small, inverse_size = (comm.all_reduce_sum(local) / self._chunks).tolist()
         self._squares = {}
         gradients = [p.grad for p in self.trainer.model.parameters() if p.grad is not None]
-        large = torch.nn.utils.get_total_norm(gradients).item() ** 2
+        large = nn.utils.get_total_norm(gradients).item() ** 2
         if math.isfinite(small + large):
             # A gradient's variance is proportional to 1 / size, so chunks of uneven size are
             # represented by the harmonic mean of their sizes.

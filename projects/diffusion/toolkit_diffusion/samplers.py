@@ -42,7 +42,7 @@ def _slope(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
     return (x - _denoised(denoise, x, sigma)) / sigma
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="euler")
+@DIFFUSION_SAMPLER_REGISTRY.register("euler")
 @dataclass
 class Euler:
     """Euler's method, which is of first order and makes one network call a step.
@@ -75,7 +75,7 @@ class Euler:
         return x
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="heun")
+@DIFFUSION_SAMPLER_REGISTRY.register("heun")
 class Heun(Euler):
     """Heun's method, which is of second order and makes two network calls a step.
 
@@ -85,7 +85,7 @@ class Heun(Euler):
     order = 2
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="euler_ancestral")
+@DIFFUSION_SAMPLER_REGISTRY.register("euler_ancestral")
 @dataclass
 class EulerAncestral:
     """Euler steps that go below the next noise level and then add new noise to reach it.
@@ -111,7 +111,7 @@ class EulerAncestral:
         return x
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
+@DIFFUSION_SAMPLER_REGISTRY.register("dpmpp_2s_ancestral")
 class DpmSolver2SAncestral(EulerAncestral):
     """Ancestral DPM-Solver++ 2S, which makes two network calls a step and one in the last.
 
@@ -130,7 +130,7 @@ def lms_coefficients(nodes: list[float], target: float) -> list[float]:
     return np.linalg.solve(np.vander(offsets, increasing=True).T, integrals).tolist()
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="lms")
+@DIFFUSION_SAMPLER_REGISTRY.register("lms")
 @dataclass
 class LinearMultistep:
     """A linear multistep method, which makes one network call a step.
@@ -152,7 +152,7 @@ class LinearMultistep:
         return x
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
+@DIFFUSION_SAMPLER_REGISTRY.register("dpmpp_3m_sde")
 @dataclass
 class DpmSolver3MSde:
     """DPM-Solver++ 3M with new noise in each step, at one network call a step.
@@ -195,7 +195,7 @@ class DpmSolver3MSde:
         return x
 
 
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m_sde")
+@DIFFUSION_SAMPLER_REGISTRY.register("dpmpp_2m_sde")
 @dataclass
 class DpmSolver2MSde(DpmSolver3MSde):
     """Like `dpmpp_3m_sde`, but corrected from the last step alone. `eta` 0 gives `dpmpp_2m`.

@@ -48,7 +48,7 @@ _NEEDED_ARGUMENTS = {
 }
 
 
-@TASK_REGISTRY.register(name="diffusion")
+@TASK_REGISTRY.register("diffusion")
 class DiffusionTask(GenerativeTask):
     """Trains `MODEL` as the network of a Karras denoiser, as set by the `DIFFUSION` keys.
 

@@ -7,7 +7,7 @@ from toolkit.config import Length, Share, Timeline
 from toolkit.solver import SCHEDULER_REGISTRY
 
 
-@SCHEDULER_REGISTRY.register(name="hsivi_stepped")
+@SCHEDULER_REGISTRY.register("hsivi_stepped")
 @dataclass
 class Stepped:
     """Warms up linearly, and multiplies the rate by `decay` after each `period`.
@@ -40,7 +40,7 @@ class Stepped:
         return self.decay ** (iteration // self._period)
 
 
-@SCHEDULER_REGISTRY.register(name="hsivi_cosine")
+@SCHEDULER_REGISTRY.register("hsivi_cosine")
 class Cosine(Stepped):
     """Warms up linearly, then follows half a cosine down to the last rate of `hsivi_stepped`.
 

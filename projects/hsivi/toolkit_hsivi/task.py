@@ -20,7 +20,7 @@ from .objective import draw_batch
 from .teachers import TEACHER_REGISTRY, Blueprint, Teacher
 
 
-@TASK_REGISTRY.register(name="hsivi")
+@TASK_REGISTRY.register("hsivi")
 class HsiviTask(GenerativeTask):
     """Trains a few-step sampler from a diffusion model, by HSIVI (Yu et al., 2023).
 

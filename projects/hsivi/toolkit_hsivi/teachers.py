@@ -73,7 +73,7 @@ class Teacher(nn.Module):
         return copy.deepcopy(self).requires_grad_(True)
 
 
-@TEACHER_REGISTRY.register(name="karras")
+@TEACHER_REGISTRY.register("karras")
 class KarrasTeacher(Teacher):
     """A checkpoint of the diffusion task, used as a noise predictor on a DDPM schedule.
 

@@ -54,7 +54,7 @@ class UNetTeacher(Teacher):
         return (x - signal * output) / spread if self.predicts == "sample" else output
 
 
-@TEACHER_REGISTRY.register(name="diffusers")
+@TEACHER_REGISTRY.register("diffusers")
 def pipeline(folder: Path, blueprint: Blueprint | None = None) -> Teacher:
     """The folder of a diffusers `DDPMPipeline`, with its own noise schedule.
 

@@ -1,7 +1,7 @@
 """Readers for the unpacked archives of CUB-200-2011, Oxford Flowers, Stanford Dogs and Cars."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,6 +144,4 @@ _ARCHIVES = {
 
 for _name, _archive in _ARCHIVES.items():
     for _split in _archive.sizes:
-        DATASET_REGISTRY.register(
-            functools.partial(_archive.load, _split), name=f"{_name}_{_split}"
-        )
+        DATASET_REGISTRY.register(partial(_archive.load, _split), name=f"{_name}_{_split}")

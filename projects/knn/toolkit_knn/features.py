@@ -1,8 +1,8 @@
 """Extracting a dataset's features on all ranks, and caching them in memory and on disk."""
 
-import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Extracted(NamedTuple):
     labels: Tensor
 
 
-@dataclasses.dataclass
+@dataclass
 class Extractor:
     """Computes features with the model's current weights.
 
@@ -110,7 +110,7 @@ class Extractor:
         The trainer's proof cannot decide this, as a frozen backbone is no part of a step.
         """
         if self.tries_channels_last:
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 plain = self._probe(plan)
                 if plain.dist(self._probe(plan, torch.channels_last)) <= 2e-3 * plain.norm():
                     return torch.channels_last
@@ -134,7 +134,7 @@ class Extractor:
 
 def unlimited(plan: BatchPlan) -> BatchPlan:
     """Lift `TEST.MAX_BATCHES` from `plan`. It limits what is scored, but never the bank."""
-    return dataclasses.replace(plan, max_test_samples=None)
+    return replace(plan, max_test_samples=None)
 
 
 def check_head(model: nn.Module, spec: ImageSpec, num_classes: int) -> None:

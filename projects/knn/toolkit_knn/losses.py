@@ -44,7 +44,7 @@ class KnnWeightedLoss(nn.Module):
         raise NotImplementedError
 
 
-@LOSS_REGISTRY.register(name="knn_reg")
+@LOSS_REGISTRY.register("knn_reg")
 class KnnRegularized(KnnWeightedLoss):
     """Cross-entropy times 1 + alpha · min(−ln p, 100), where p is the kNN's vote for the label.
 
@@ -61,7 +61,7 @@ class KnnRegularized(KnnWeightedLoss):
         return 1 + self.alpha * (-support.log()).clamp(max=MAX_SURPRISE)
 
 
-@LOSS_REGISTRY.register(name="knn_focal")
+@LOSS_REGISTRY.register("knn_focal")
 class KnnFocal(KnnWeightedLoss):
     """Cross-entropy times (1 − p) ** gamma, where p is the kNN's vote for the label.
 

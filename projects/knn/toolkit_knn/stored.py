@@ -94,7 +94,7 @@ def linear_probe(num_classes: int, in_channels: int, image_size: Size) -> nn.Mod
     return nn.Sequential(nn.Flatten(), nn.Linear(width, num_classes))
 
 
-@TASK_REGISTRY.register(name="knn_features")
+@TASK_REGISTRY.register("knn_features")
 class StoredFeaturesTask(KnnTask):
     """Runs the `knn` task on feature vectors that are stored in `.npz` files.
 

@@ -1,9 +1,9 @@
 """The `knn` task: a classifier with a feature bank beside it."""
 
 import copy
-import functools
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ from .tuning import candidate_ks, tune
 _LEAST_PROBABILITY = 1e-12
 
 
-@TASK_REGISTRY.register(name="knn")
+@TASK_REGISTRY.register("knn")
 class KnnTask(ClassificationTask):
     """Mixes a classifier's prediction with the vote of the nearest training images.
 
@@ -153,12 +153,12 @@ class KnnTask(ClassificationTask):
             self.held_out = list(datasets.values())
         return datasets
 
-    @functools.cached_property
+    @cached_property
     def train_data(self) -> Any:
         """The training set, which fills the bank."""
         return self.checked(self.splits.train, "DATASETS.TRAIN")
 
-    @functools.cached_property
+    @cached_property
     def held_out(self) -> list[Any]:
         """The validation sets, on which the kNN is tuned."""
         if self.splits.held_out is not None:

@@ -1,9 +1,9 @@
 """Causal language modelling: each token predicts the next."""
 
-import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Prompt(NamedTuple):
     withheld: str = ""
 
 
-@TASK_REGISTRY.register(name="causal_lm")
+@TASK_REGISTRY.register("causal_lm")
 class CausalLanguageTask(TextTask):
     """Trains `MODEL` to predict the next token, on packed text, responses or conversations.
 
@@ -118,7 +118,7 @@ class CausalLanguageTask(TextTask):
             shown = ""
             done = 0
             count = 0
-            for is_scored, run in itertools.groupby(each != IGNORE for each in [IGNORE, *labels]):
+            for is_scored, run in groupby(each != IGNORE for each in [IGNORE, *labels]):
                 # Decode from the start, because a tokenizer may drop a text's first space.
                 count += len(list(run))
                 text = self.tokenizer.decode(tokens[:count], special=True)

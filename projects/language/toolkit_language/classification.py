@@ -1,7 +1,7 @@
 """Text classification: one label for each text."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from .task import TextTask, differ, shown
 _BATCHES_SORTED_TOGETHER = 16
 
 
-@TASK_REGISTRY.register(name="text_classification")
+@TASK_REGISTRY.register("text_classification")
 class TextClassificationTask(TextTask, SupervisedTask):
     """Trains `MODEL` with `LOSS` to predict one label for each text, or each pair of texts.
 
@@ -98,7 +98,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         """
         self._texts_at_once = plan.test_batch_size
         size = plan.test_batch_size * _BATCHES_SORTED_TOGETHER
-        return super().build_eval_loader(dataset, dataclasses.replace(plan, test_batch_size=size))
+        return super().build_eval_loader(dataset, replace(plan, test_batch_size=size))
 
     # Training and evaluation
 
@@ -111,7 +111,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         prefix = f".{model.base_model_prefix}."
         named = specs["model"].module.named_parameters()
         head = {name: self.head_rate for name, _ in named if prefix not in f".{name}"}
-        return specs | {"model": dataclasses.replace(specs["model"], lr_multipliers=head)}
+        return specs | {"model": replace(specs["model"], lr_multipliers=head)}
 
     def inference(self, batch: Batch) -> Tensor:
         """Return the logits (N, K), in the batch's order.

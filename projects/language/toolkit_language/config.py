@@ -1,6 +1,6 @@
 """The `TEXT` and `LORA` keys."""
 
-import functools
+from functools import partial
 
 from toolkit.config import CfgNode
 
@@ -62,7 +62,7 @@ def add_config(cfg: CfgNode) -> None:
     )
 
     cfg.TEXT.SAMPLE = CfgNode()
-    define = functools.partial(cfg.TEXT.SAMPLE.define, may_change=True, situational=True)
+    define = partial(cfg.TEXT.SAMPLE.define, may_change=True, situational=True)
     define("PERIOD", "25%", "How often to log generated text. 0 turns this off.", "length")
     define(
         "PROMPTS",

@@ -16,7 +16,7 @@ from toolkit.utils import Info
 from toolkit_language.preference import PreferenceTask
 
 
-@TASK_REGISTRY.register(name="dpo")
+@TASK_REGISTRY.register("dpo")
 class DirectPreferenceTask(PreferenceTask):
     """Makes each chosen response likelier than its rejected one, relative to the starting model.
 

@@ -1,6 +1,6 @@
 """Evaluators for per-token loss and perplexity, and for a classifier's mistakes."""
 
-import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from .data.tokenizer import Tokenizer
 _MISTAKES_KEPT = 1000
 
 
-@EVALUATOR_REGISTRY.register(name="perplexity")
+@EVALUATOR_REGISTRY.register("perplexity")
 class Perplexity(GatheringEvaluator):
     """Reports the mean `loss` in nats over all scored tokens, and its exponential, `perplexity`.
 
@@ -41,7 +41,7 @@ class Perplexity(GatheringEvaluator):
         }
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Mistakes(GatheringEvaluator):
     """Writes the most confident mistakes as CSV, with their texts as the model saw them."""
 

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-3
 _PROBE = "Where is my card? I've waited 12 days,\nand   it's NOT here."
 
 
-@EXPORT_REGISTRY.register(name="transformers")
+@EXPORT_REGISTRY.register("transformers")
 def write_transformers(task: Task, path: Path, /) -> float:
     """Writes a text model and its tokenizer as a folder that transformers loads.
 

@@ -1,7 +1,7 @@
 """Continuing a prompt, one token after another."""
 
-import dataclasses
-import itertools
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ _CHECKED = 4  # So many tokens of a batch are compared with those of a prompt al
 Tokens = list[int]
 
 
-@dataclasses.dataclass
+@dataclass
 class Generator:
     """Draws the tokens that follow prompts, with the global random generator.
 
@@ -48,9 +48,7 @@ class Generator:
             if alone == rows[fitting.index(shortest)][: len(alone)]:
                 found = dict(zip(map(tuple, fitting), rows, strict=True))
         rows = [found.get(tuple(prompt)) or self._continue(prompt) for prompt in prompts]
-        return [
-            list(itertools.takewhile(lambda token: token not in self.ends, row)) for row in rows
-        ]
+        return [list(takewhile(lambda token: token not in self.ends, row)) for row in rows]
 
     def _continue(self, prompt: Tokens) -> Tokens:
         context = self.context

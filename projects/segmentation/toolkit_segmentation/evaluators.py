@@ -22,7 +22,7 @@ _HUES = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNOR
 _COLOURS = torch.tensor([*_HUES, (255, 255, 255)]).T
 
 
-@EVALUATOR_REGISTRY.register(name="mean_iou")
+@EVALUATOR_REGISTRY.register("mean_iou")
 class MeanIoU(Evaluator):
     """Scores masks by mean intersection over union (IoU) and pixel accuracy.
 

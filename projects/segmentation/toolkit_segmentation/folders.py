@@ -28,7 +28,7 @@ _ROBOFLOW_SOURCE = r"^(.*?)(?:\.rf\.|$)"
 _LARGEST_INPUT_SIZE = 8192
 
 
-@DATASET_REGISTRY.register(name="mask_folders")
+@DATASET_REGISTRY.register("mask_folders")
 class MaskFolders(Dataset):
     """Reads images from `root/images`, each with a mask of the same name in `root/masks`.
 

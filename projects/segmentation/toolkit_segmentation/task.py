@@ -36,7 +36,7 @@ _LARGE_WINDOW = 512
 _ROWS_AT_ONCE = 256
 
 
-@TASK_REGISTRY.register(name="segmentation")
+@TASK_REGISTRY.register("segmentation")
 class SegmentationTask(ImageTask, SupervisedTask):
     """Trains a model to give each pixel a class.
 

@@ -1,7 +1,7 @@
 """A U-Net (Ronneberger et al., 2015), with BatchNorm and padded convolutions."""
 
-import itertools
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from toolkit.config import Count
 from toolkit.modeling import MODEL_REGISTRY
 
 
-@MODEL_REGISTRY.register(name="segmentation_unet")
+@MODEL_REGISTRY.register("segmentation_unet")
 class UNet(nn.Module):
     """A U-Net with BatchNorm, for images of any size.
 
@@ -33,7 +33,7 @@ class UNet(nn.Module):
         super().__init__()
         if not widths:
             raise ValueError("widths must not be empty")
-        steps = list(itertools.pairwise([in_channels, *widths]))
+        steps = list(pairwise([in_channels, *widths]))
         self.down = nn.ModuleList(_convs(narrow, wide, wide) for narrow, wide in steps)
         self.up = nn.ModuleList(_convs(wide + narrow, narrow) for narrow, wide in steps[:0:-1])
         self.head = nn.Conv2d(widths[0], num_classes, 1)
@@ -58,7 +58,7 @@ class UNet(nn.Module):
 
 def _convs(*widths: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for before, after in itertools.pairwise(widths):
+    for before, after in pairwise(widths):
         convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers)

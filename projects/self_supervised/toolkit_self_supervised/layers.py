@@ -1,8 +1,8 @@
 """Building blocks for the methods. In shapes, V is the number of views and N that of images."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Mlp(nn.Sequential):
         if min(widths) < 1:
             raise ValueError(f"every layer's width must be at least 1, not {min(widths)}")
         layers: list[nn.Module] = []
-        for inputs, outputs in itertools.pairwise(widths[:-1]):
+        for inputs, outputs in pairwise(widths[:-1]):
             layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
         layers.append(nn.Linear(widths[-2], widths[-1], bias=not standardize))
         if standardize:
@@ -52,7 +52,7 @@ def over_views(network: nn.Module, views: Sequence[Tensor]) -> Tensor:
     Returns:
         The outputs (V, N, D).
     """
-    runs = itertools.groupby(views, Tensor.size)
+    runs = groupby(views, Tensor.size)
     outputs = torch.cat([network(torch.cat(list(run))) for _, run in runs])
     return outputs.unflatten(0, (len(views), -1))
 
@@ -84,7 +84,7 @@ def full_precision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         with autocast off. Keyword arguments are passed on unchanged.
     """
 
-    @functools.wraps(loss)
+    @wraps(loss)
     def in_float32(*arguments: Any, **options: Any) -> Tensor:
         cast = [
             each.float() if torch.is_tensor(each) and each.is_floating_point() else each

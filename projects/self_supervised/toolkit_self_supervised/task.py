@@ -1,8 +1,8 @@
 """What every self-supervised method shares: a backbone, views, an online probe and a kNN score."""
 
-import functools
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +137,7 @@ class SelfSupervisedTask(ImageTask):
             del info["classes"], info["num_classes"]
         return info
 
-    @functools.cached_property
+    @cached_property
     def bank_data(self) -> Any:
         """The labelled dataset in which the kNN looks for neighbours, or None if there is none."""
         cfg = self.cfg

@@ -3,9 +3,9 @@
 An inflated folder is an ordinary 2-D one plus `unet/temporal.safetensors`.
 """
 
-import contextlib
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -95,7 +95,7 @@ def diffusers() -> Any:
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    with contextlib.suppress(json.JSONDecodeError):
+    with suppress(json.JSONDecodeError):
         content = json.loads(file_io.read_text(path))
         if isinstance(content, kind):
             return content

@@ -6,8 +6,8 @@ so an edited clip is encoded again. `index.json` is written last. It lists the u
 those that were left out.
 """
 
-import contextlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def clip_path(cache: Path, key: str) -> Path:
     return cache / f"clips/{Path(key).name}.safetensors"
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     safetensors = require("safetensors", extra="video")
     try:
@@ -110,7 +110,7 @@ class LatentClips(Dataset):
         return self.read(row, slice(start, start + self.frames))
 
 
-@DATASET_REGISTRY.register(name="encoded_clips")
+@DATASET_REGISTRY.register("encoded_clips")
 class EncodedClips(LatentClips):
     """The clips in a cache that `toolkit video-encode` wrote.
 

@@ -1,10 +1,10 @@
 """Finding and decoding a user's clips: video files, folders of frames, and their captions."""
 
-import itertools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ def find_clips(root: Path) -> list[Clip]:
         clips.append(Clip(path.relative_to(root).as_posix(), [path], captions_of(stem, path)))
     # A picture that is named like a video is its thumbnail.
     frames = (path for path in map(Path, find_images(root)) if path.with_suffix("") not in stems)
-    for folder, files in itertools.groupby(frames, lambda path: path.parent):
+    for folder, files in groupby(frames, lambda path: path.parent):
         name, found = folder.relative_to(root).as_posix(), captions_of(folder, folder / "caption")
         clips.append(Clip(f"{name}/", sorted(files, key=_natural_order), found))
     return sorted(clips)

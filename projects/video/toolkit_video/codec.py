@@ -4,9 +4,9 @@ Pixels are uint8 (F, C, H, W). Latents are float32 (F, C, h, w), scaled for the 
 are not submodules of the task: they are loaded on first use, and checkpoints do not hold them.
 """
 
-import functools
 import re
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Codec:
         self.device = device
         self.blanks: dict[tuple[int, ...], Tensor] = {}
 
-    @functools.cached_property
+    @cached_property
     def identity(self) -> dict[str, str]:
         """Texts that are equal for two codecs only if they produce the same encodings."""
         return {"base": f"pixels/{self.colors}/{self.text_width}"}
@@ -73,7 +73,7 @@ class Codec:
             self.blanks[size] = self.encode(torch.full((1, self.colors, *sides), GREY))[0]
         return self.blanks[size]
 
-    @functools.cached_property
+    @cached_property
     def empty_text(self) -> Tensor:
         """The states (tokens, width) of the empty caption."""
         return self.encode_text([""])[0]
@@ -87,7 +87,7 @@ class Codec:
         return torch.stack(rows).to(self.device, non_blocking=True)
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def _word_code(word: str, width: int) -> Tensor:
     return torch.randn(width, generator=seeding.generator("word", word)) * bool(word)
 
@@ -110,7 +110,7 @@ class LatentCodec(Codec):
         text = read_json(folder / "text_encoder/config.json")
         self.tokens = text.get("max_position_embeddings", 77)
 
-    @functools.cached_property
+    @cached_property
     def identity(self) -> dict[str, str]:
         folder = self.folder
         weights = weight_files(folder / "vae") + weight_files(folder / "text_encoder")
@@ -121,11 +121,11 @@ class LatentCodec(Codec):
             "config or tokenizer": digest(*map(file_digest, configs)),
         }
 
-    @functools.cached_property
+    @cached_property
     def _vae(self) -> Any:
         return self._load(diffusers().AutoencoderKL, "vae")
 
-    @functools.cached_property
+    @cached_property
     def _text_parts(self) -> tuple[Any, Any]:
         library = require("transformers", extra="video")
         folder = self.folder / "tokenizer"

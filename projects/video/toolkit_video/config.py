@@ -1,6 +1,6 @@
 """The `VIDEO` keys."""
 
-import functools
+from functools import partial
 
 from toolkit.config import CfgNode
 
@@ -54,7 +54,7 @@ def add_config(cfg: CfgNode) -> None:
         may_change=True,
     )
     cfg.VIDEO.SAMPLE = CfgNode()
-    define = functools.partial(cfg.VIDEO.SAMPLE.define, may_change=True)
+    define = partial(cfg.VIDEO.SAMPLE.define, may_change=True)
     define("PERIOD", "1ep", "How often to write samples. 0 writes them only at the end.", "length")
     define("CLIPS", 4, "How many held-out clips' hints and captions to sample from.", minimum=0)
     define("PROMPTS", (), "Captions to sample from, in place of the held-out clips.", str)

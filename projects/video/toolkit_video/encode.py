@@ -4,12 +4,12 @@ A clip is a video file or a folder of frames, and `NAME.txt` beside it is its ca
 command again to continue after a stop, or to take in new and changed clips.
 """
 
-import contextlib
-import itertools
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -115,7 +115,7 @@ def _encode_clips(clips: list[Clip], codec: Codec, args: Namespace) -> None:
 
 def _stored_frames(path: Path) -> int:
     """Return the number of frames in a clip's file, or 0 if that is missing or truncated."""
-    with contextlib.suppress(UserError), open_tensors(path) as file:
+    with suppress(UserError), open_tensors(path) as file:
         return file.get_slice("latents").get_shape()[0]
     return 0
 
@@ -123,9 +123,9 @@ def _stored_frames(path: Path) -> int:
 def _encode_clip(clip: Clip, path: Path, codec: Codec, args: Namespace) -> int:
     """Write a clip's file, and return its number of frames."""
     frames = clip.frames(args.size, codec.colors, args.fps)
-    frames = itertools.islice(frames, args.max_frames or None)
+    frames = islice(frames, args.max_frames or None)
     parts = []
-    while group := list(itertools.islice(frames, _GROUP)):  # A long video may not fit in memory.
+    while group := list(islice(frames, _GROUP)):  # A long video may not fit in memory.
         parts.append(codec.encode(torch.stack(group)).cpu())
     if not parts:
         raise UserError("it has no frames")

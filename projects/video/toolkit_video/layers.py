@@ -4,14 +4,14 @@ They see frames folded into the batch, clip by clip: (B·F, C, H, W), or tokens 
 Every tensor that they add has "temporal" in its name, and the 2-D tensors keep their names.
 """
 
-import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-@dataclasses.dataclass
+@dataclass
 class Fold:
     """The number of frames per clip in the current pass, or 0 for images.
 

@@ -1,7 +1,7 @@
 """How well the frames of a clip agree with each other, and means of such scores."""
 
-import itertools
 import math
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def consistency(clips: Tensor) -> dict[str, Tensor]:
     factor = math.ceil(max(clips.shape[-2:]) / _LONGEST_SIDE)
     clips = F.avg_pool3d(clips.float(), (1, factor, factor), ceil_mode=True)
     reach = range(-_REACH, _REACH + 1)
-    shifts = sorted(itertools.product(reach, reach), key=lambda shift: math.hypot(*shift))
+    shifts = sorted(product(reach, reach), key=lambda shift: math.hypot(*shift))
     scores = [
         correlation(_overlap(clips[:, :-1], -dy, -dx), _overlap(clips[:, 1:], dy, dx))
         for dy, dx in shifts

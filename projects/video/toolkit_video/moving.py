@@ -12,7 +12,7 @@ from toolkit.data import DATASET_REGISTRY
 _DIRECTIONS = [(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
 
 
-@DATASET_REGISTRY.register(name="moving_images")
+@DATASET_REGISTRY.register("moving_images")
 class MovingImages(Dataset):
     """Clips in which a dataset's image moves over a black canvas, captioned by its class.
 

@@ -1,7 +1,7 @@
 """A learning rate that is held, then decays over the last part of the run."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 
 from toolkit.config import Length, Share, Timeline
 from toolkit.solver import SCHEDULER_REGISTRY
@@ -20,4 +20,4 @@ def flat_cosine(
         min_factor: The final rate, as a fraction of the base rate.
     """
     start = max(timeline.max_iter - timeline.steps(decay, "flat_cosine's decay"), timeline.warmup)
-    return SCHEDULER_REGISTRY.get("cosine")(dataclasses.replace(timeline, warmup=start), min_factor)
+    return SCHEDULER_REGISTRY.get("cosine")(replace(timeline, warmup=start), min_factor)

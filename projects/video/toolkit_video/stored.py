@@ -32,7 +32,7 @@ _SUFFIXES = (".npy", ".pt", ".pth", ".safetensors")
 _CLIPS_MEASURED = 32
 
 
-@DATASET_REGISTRY.register(name="stored_latents")
+@DATASET_REGISTRY.register("stored_latents")
 class StoredLatents(LatentClips):
     """VAE latents and text states that another program stored.
 

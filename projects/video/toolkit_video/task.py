@@ -1,7 +1,7 @@
 """The `video` task, which learns to denoise a clip given its caption and its first frame."""
 
-import functools
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ from .unet import Denoiser, VideoUNet, frame_by_frame
 _KEYS_WITH_FLAGS = ("SCHEDULER", "STEPS", "GUIDANCE", "HINT_GUIDANCE", "NEGATIVE_PROMPT", "FPS")
 
 
-@TASK_REGISTRY.register(name="video")
+@TASK_REGISTRY.register("video")
 class VideoTask(Task):
     """Trains a `VideoUNet` to denoise clips, as set by the `VIDEO` keys.
 
@@ -73,7 +73,7 @@ class VideoTask(Task):
                 raise UserError("The model has no temporal layers. Set VIDEO.ONLY_TEMPORAL false.")
             self.model.freeze_spatial(getattr(torch, video.FROZEN_DTYPE))
 
-    @functools.cached_property
+    @cached_property
     def codec(self) -> Codec:
         """The encoder of frames and captions. It is built on first use, on the model's device.
 

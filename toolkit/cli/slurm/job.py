@@ -14,11 +14,11 @@ import time
 from pathlib import Path
 from signal import SIGKILL, SIGTERM, SIGUSR1
 
-from toolkit.cli.launch_folder import TAIL, explain_exit
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, exit_status, output
 from toolkit.utils.errors import EXIT_PREEMPTED
 
+from ..launch_folder import TAIL, explain_exit
 from .requeue import JobRecord, decide, infer_record, read_record, requeue
 
 # Requeue at least this long before the job's end, when Slurm may kill this process too.

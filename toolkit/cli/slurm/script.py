@@ -1,6 +1,5 @@
 """The sbatch script of one run, or of an array of them."""
 
-import dataclasses
 import math
 import os
 import re
@@ -8,13 +7,13 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.cli.launch_folder import freeze_config, frozen_config_path
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
-from toolkit.utils.file_io import write_text
+from toolkit.utils import UserError, file_io
 
+from ..launch_folder import freeze_config, frozen_config_path
 from .commands import JOB_ID, call, has_gpus
 from .site import Options, Site
 
@@ -25,7 +24,7 @@ _TASK_OPTIONS = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-sock
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
 
 
-@dataclasses.dataclass
+@dataclass
 class Job:
     """One or more runs to send to Slurm.
 
@@ -66,10 +65,10 @@ class Job:
             return ""
         for folder, cfg in self.runs.items():
             freeze_config(folder, cfg)
-        write_text(self.folder / "launch/job.sh", script)
+        file_io.write_text(self.folder / "launch/job.sh", script)
         job = _sbatch(script, options)
         for index, folder in enumerate(self.runs):
-            write_text(folder / JOB_ID, f"{job}_{index}\n" if self.throttle else f"{job}\n")
+            file_io.write_text(folder / JOB_ID, f"{job}_{index}\n" if self.throttle else f"{job}\n")
         return job
 
     def submit_sequel(self, job: str, words: Sequence[str]) -> str:

@@ -1,17 +1,18 @@
 """The user's Slurm settings: sbatch options and set-up lines, from a site file and from flags."""
 
 import argparse
-import dataclasses
 import os
 import re
 import shlex
 import sys
+from dataclasses import dataclass
 
-from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config.keys import Key, is_missing, shorten, to_bool
 from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError, number
 from toolkit.utils.errors import errors_in
+
+from ..sections import as_mapping, read_sections
 
 Options = dict[str, str | bool]
 """sbatch options by their long names. True is an option without a value; False leaves one out."""
@@ -29,7 +30,7 @@ _RESERVED = {
 }
 
 
-@dataclasses.dataclass
+@dataclass
 class Site:
     """The settings for submitting jobs to one cluster.
 

@@ -1,22 +1,23 @@
 """Running trials on this machine, several at a time, each in a process of its own."""
 
-import contextlib
-import dataclasses
 import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import cycle, islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.cli.launch_folder import TAIL, explain_exit, freeze_config
-from toolkit.cli.main import main
 from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, device, signals
 from toolkit.utils.errors import EXIT_PREEMPTED
+
+from ..launch_folder import TAIL, explain_exit, freeze_config
+from ..main import main
 
 OUTPUT = "launch/output.txt"
 
@@ -44,7 +45,7 @@ def divide_machine(
     return [Slot([*islice(each_core, width)], [*islice(each_gpu, processes)]) for _ in range(count)]
 
 
-@dataclasses.dataclass
+@dataclass
 class Pool:
     """Runs one trial at a time on each slot.
 
@@ -121,7 +122,7 @@ def _record_error(folder: Path, status: int) -> str:
     if status in (0, EXIT_PREEMPTED) or -status in signals.STOP_SIGNALS:
         return ""
     output = b""
-    with contextlib.suppress(OSError), open(folder / OUTPUT, "rb") as file:
+    with suppress(OSError), open(folder / OUTPUT, "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
         output = file.read()
     error = explain_exit(status, output.decode(errors="replace"))

@@ -4,9 +4,8 @@ import html
 import shlex
 from collections.abc import Iterable
 
-from toolkit.utils import credentials, printable
+from toolkit.utils import credentials, file_io, printable
 from toolkit.utils.chart import Chart
-from toolkit.utils.file_io import read_text
 
 from .formats import notes, render, tables
 from .names import show
@@ -45,7 +44,7 @@ def as_html(table: Table, chart: Chart | None, command: str) -> str:
         varied.append([key, "; ".join(values)])
     parts += ["<h2>What differs between the configs</h2>", render(varied, "html")]
     if (path := table.groups[0].runs[0].folder / "config_min.yaml").exists():
-        parts += ["<h2>The first run's config</h2>", _block(read_text(path).splitlines())]
+        parts += ["<h2>The first run's config</h2>", _block(file_io.read_text(path).splitlines())]
     commands = []
     for run in table.runs:
         folder = shlex.quote(str(run.folder))

@@ -1,23 +1,23 @@
 """Running a sweep: through the rungs of `--prune`, if there are any, and then to the end."""
 
 import argparse
-import contextlib
 import shlex
 import shutil
 import sys
 import tempfile
 import textwrap
 from collections import Counter
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from toolkit.cli.preflight import require_inputs
-from toolkit.cli.slurm.commands import jobs_in_queue, largest_array
-from toolkit.cli.slurm.script import Job
-from toolkit.cli.slurm.site import Site
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, device, signals
 from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
 
+from ..preflight import require_inputs
+from ..slurm.commands import jobs_in_queue, largest_array
+from ..slurm.script import Job
+from ..slurm.site import Site
 from .formats import as_text
 from .pool import OUTPUT, Pool, divide_machine
 from .runs import read_run, record_command
@@ -76,7 +76,7 @@ class SweepRunner:
         if signals.stop_requested():
             return EXIT_PREEMPTED
         trains_here = not (self.site or args.dry_run)
-        with contextlib.nullcontext() if args.dry_run else RunFolder(self.root).lock():
+        with nullcontext() if args.dry_run else RunFolder(self.root).lock():
             if not args.dry_run and args.after_rung < 0:
                 record_command(self.root, f"toolkit {shlex.join(self.command)}")
             for number, rung in enumerate([*rungs, ""]):
@@ -207,7 +207,7 @@ class SweepRunner:
             status = EXIT_PREEMPTED
         if status:
             print(f"{_tally(self.ended)}. Run the same command again to resume or retry.")
-        with contextlib.suppress(UserError):  # `toolkit compare` will report a damaged folder.
+        with suppress(UserError):  # `toolkit compare` will report a damaged folder.
             runs = [read_run(Path(trial.cfg.OUTPUT_DIR)) for trial in self.trials]
             if any(run.results for run in runs):
                 print(as_text(build_table([run for run in runs if run.state != "pruned"])), end="")

@@ -1,10 +1,10 @@
 """Finding runs and reading them, quickly and without torch."""
 
-import dataclasses
-import functools
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,13 @@ from toolkit.config.keys import untyped
 from toolkit.config.section import flatten
 from toolkit.runs import RunFolder
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import Info, Settings, UserError, credentials
-from toolkit.utils.file_io import read_text, write_text
+from toolkit.utils import Info, Settings, UserError, credentials, file_io
 
 _COMMANDS = "launch/commands.txt"
 _MOST_SECTIONS = 200
 
 
-@dataclasses.dataclass
+@dataclass
 class Run:
     """What a run's folder says about the run.
 
@@ -39,8 +38,8 @@ class Run:
     status: dict[str, Any]
     state: str
     facts: Info
-    results: dict[str, Any] = dataclasses.field(default_factory=dict)
-    main_results: list[str] = dataclasses.field(default_factory=list)
+    results: dict[str, Any] = field(default_factory=dict)
+    main_results: list[str] = field(default_factory=list)
 
     def validates(self) -> bool:
         keys = ("DATASETS.VAL", "DATASETS.FOLDS")
@@ -90,7 +89,7 @@ def _frozen_config(folder: Path) -> Path | None:
     return max(folder.glob("launch/config-*.yaml"), key=os.path.getmtime, default=None)
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _parse_section(text: str) -> Settings:
     """Parse a top-level section. It is cached because parsing is slow and runs share sections."""
     tree = untyped(yaml_text.parse(text, ""))
@@ -101,7 +100,7 @@ def _read_config(folder: Path) -> Settings:
     path = folder / "config.yaml"
     if not path.exists():
         path = _frozen_config(folder) or path
-    text = read_text(path, yaml_text.MAX_BYTES)
+    text = file_io.read_text(path, yaml_text.MAX_BYTES)
     sections = re.split(r"(?m)^(?=\w+:)", text)
     config = {}
     if "&" in text or len(sections) > _MOST_SECTIONS:  # The limits must hold for the whole file.
@@ -143,9 +142,9 @@ def read_run(folder: Path) -> Run:
 
 def recorded_commands(root: Path) -> list[str]:
     """Return the commands that have run the sweep in `root`, or none if there is no sweep."""
-    return read_text(root / _COMMANDS).splitlines() if (root / _COMMANDS).exists() else []
+    return file_io.read_text(root / _COMMANDS).splitlines() if (root / _COMMANDS).exists() else []
 
 
 def record_command(root: Path, command: str) -> None:
     commands = dict.fromkeys([*recorded_commands(root), credentials.hide(command)])
-    write_text(root / _COMMANDS, "\n".join(commands) + "\n")
+    file_io.write_text(root / _COMMANDS, "\n".join(commands) + "\n")

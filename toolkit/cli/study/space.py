@@ -1,12 +1,12 @@
 """The settings that a sweep tries: grids, tied values and random draws."""
 
-import contextlib
-import dataclasses
-import itertools
 import math
 import random
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from toolkit.config.keys import find_key, shorten, to_float, to_int
@@ -48,21 +48,21 @@ class Distribution(NamedTuple):
 Axis = list[Any] | Distribution
 
 
-@dataclasses.dataclass
+@dataclass
 class Space:
     """The settings of a sweep: every case, combined with every grid point or `draws` random ones.
 
     A list of seeds or folds is never sampled from. Every setting is repeated with all its values.
     """
 
-    grid: dict[str, Axis] = dataclasses.field(default_factory=dict)
-    cases: list[Setting] = dataclasses.field(default_factory=list)
+    grid: dict[str, Axis] = field(default_factory=dict)
+    cases: list[Setting] = field(default_factory=list)
     draws: int = 0
     draw_seed: int = 0
 
     def settings(self) -> list[Setting]:
         cases = self.cases or [{}]
-        for key in itertools.chain(*cases):
+        for key in chain(*cases):
             if find_key(self.grid, key):
                 raise UserError(f"{key} is set by CASES, and by GRID or an override too. Keep one.")
         crossed = {
@@ -81,8 +81,8 @@ class Space:
                 f"The sweep has {count:,} trials, more than the limit of {MAX_TRIALS:,}. Give "
                 "fewer values, or try a sample of them with --draws N."
             )
-        points = [dict(zip(crossed, p, strict=True)) for p in itertools.product(*crossed.values())]
-        parts = itertools.product(cases, self._draw(drawn) or [{}], points)
+        points = [dict(zip(crossed, p, strict=True)) for p in product(*crossed.values())]
+        parts = product(cases, self._draw(drawn) or [{}], points)
         return [case | draw | point for case, draw, point in parts]
 
     def _draw(self, axes: Mapping[str, Axis]) -> list[Setting]:
@@ -128,7 +128,7 @@ def _distribution(key: str, name: str, bounds: str) -> Distribution:
     if kind not in _DISTRIBUTIONS:
         hint = did_you_mean(kind, _DISTRIBUTIONS)
         raise UserError(f"{key}: there is no distribution {name}. {hint}")
-    with contextlib.suppress(ValueError):
+    with suppress(ValueError):
         low, high = map(to_int if kind == "randint" else to_float, bounds.split(","))
         if (0 if kind == "loguniform" else -math.inf) < low < high < math.inf:
             return Distribution(kind, low, high)

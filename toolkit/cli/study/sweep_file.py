@@ -1,27 +1,26 @@
 """A sweep's description, from a `NAME.sweep.yaml` file, the command line, or both."""
 
-import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config.keys import Key, find_key, is_missing
 from toolkit.config.loading import check_early
 from toolkit.config.merging import names_in
 from toolkit.config.overrides import pair_up
 from toolkit.config.plugins import canonical
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, bare_name, find_config
-from toolkit.utils import Settings, UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean, file_io
 from toolkit.utils.errors import errors_in
-from toolkit.utils.file_io import local_path
 
+from ..sections import as_mapping, read_sections
 from .names import trial_name
 from .space import Axis, Setting, Space, parse_axis
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclass(kw_only=True)
 class Sweep(Space):
     """A config, the overrides that all trials share, and the settings in which the trials differ.
 
@@ -31,7 +30,7 @@ class Sweep(Space):
 
     config: Path
     name: str = ""
-    fixed: Setting = dataclasses.field(default_factory=dict)
+    fixed: Setting = field(default_factory=dict)
     plugins: Sequence[str] = ()
 
     def override(self, words: Sequence[str]) -> None:
@@ -77,7 +76,7 @@ def as_overrides(*layers: Setting) -> list[object]:
     return words
 
 
-@contextlib.contextmanager
+@contextmanager
 def naming_trial(setting: Setting) -> Iterator[None]:
     try:
         yield
@@ -87,7 +86,7 @@ def naming_trial(setting: Setting) -> Iterator[None]:
 
 def load_sweep(name: str) -> Sweep:
     """Load a sweep file or a plain config, by its path or by its name in `toolkit list`."""
-    path = local_path(name)
+    path = file_io.local_path(name)
     shipped = all_recipes(sweeps=True)
     if path.is_file():
         if path.name.lower().endswith((SWEEP_SUFFIX, ".sweep.yml")):

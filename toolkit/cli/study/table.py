@@ -1,12 +1,12 @@
 """Grouping runs by the keys that differ, and averaging their metrics over seeds and folds."""
 
-import collections
-import dataclasses
 import fnmatch
-import itertools
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from toolkit.runs import RunFolder
@@ -20,7 +20,7 @@ from .verdicts import Difference
 _STATES = ("finished", "running", "stopped", "pruned", "failed", "pending")
 
 
-@dataclasses.dataclass
+@dataclass
 class Group:
     """The runs of one row.
 
@@ -31,16 +31,16 @@ class Group:
 
     config: Settings
     runs: list[Run]
-    differences: dict[str, Difference] = dataclasses.field(default_factory=dict)
+    differences: dict[str, Difference] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        counts = collections.Counter(run.state for run in self.runs)
+        counts = Counter(run.state for run in self.runs)
         self.seeds = counts["finished"]  # Only those runs contribute to the scores.
         self.status = self.runs[0].state
         if len(counts) > 1:
             self.status = ", ".join(f"{counts[each]} {each}" for each in _STATES if counts[each])
         # The finished runs by seed and fold. Runs that share both are not independent.
-        self.repeats = collections.defaultdict(list)
+        self.repeats = defaultdict(list)
         for run in self.runs:
             if run.state == "finished":
                 self.repeats[tuple(run.config.get(key, 0) for key in REPEATS)].append(run)
@@ -74,7 +74,7 @@ class Group:
         return {"mean": mean, "std": spread, "n": count}
 
 
-@dataclasses.dataclass
+@dataclass
 class Table:
     keys: list[str]
     metrics: list[str]
@@ -153,11 +153,11 @@ def build_table(
 
 def union(groups: Iterable[Iterable[str]]) -> list[str]:
     """Return the distinct names, in the order in which they first occur."""
-    return list(dict.fromkeys(itertools.chain(*groups)))
+    return list(dict.fromkeys(chain(*groups)))
 
 
 def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[Group]:
-    groups = collections.defaultdict(list)
+    groups = defaultdict(list)
     for run in runs:
         groups[tuple(_spelling(run, key) for key in keys)].append(run)
     return [Group({k: same[0].config.get(k, "") for k in keys}, same) for same in groups.values()]

@@ -1,13 +1,12 @@
 """The trials of a sweep, with their checked configs, and which of them `--prune` gives up."""
 
-import collections
-import dataclasses
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.cli.preflight import changes_on_resume
 from toolkit.config import CfgNode, load_config
 from toolkit.config.keys import find_key
 from toolkit.config.resolving import resolve_components
@@ -15,6 +14,7 @@ from toolkit.data import holds_out
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
+from ..preflight import changes_on_resume
 from .names import trial_name
 from .space import REPEATS, Setting
 from .sweep_file import Sweep, as_overrides, naming_trial
@@ -24,7 +24,7 @@ from .sweep_file import Sweep, as_overrides, naming_trial
 _RUNGS = ("6.25%", "12.5%", "25%", "50%")
 
 
-@dataclasses.dataclass
+@dataclass
 class Trial:
     """One run of a sweep.
 
@@ -102,7 +102,7 @@ def losers(trials: Sequence[Trial], rung: str) -> set[str]:
     computed. Equal scores are ordered by name. A setting loses if one of its trials has failed or
     diverged. A trial that ended before the rung, or passed it without --prune, is not judged.
     """
-    scores = collections.defaultdict(list)
+    scores = defaultdict(list)
     for trial in trials:
         folder = RunFolder(trial.folder)
         facts = folder.stops().get(rung, {} if folder.is_finished() else {"score": None})

@@ -1,9 +1,9 @@
 """Whether paired runs can tell two rows apart: Student's t, corrected for the number of rows."""
 
-import functools
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 # The share of studies of equal configs that may name a winner. It is under the promised 5%, because
@@ -71,7 +71,7 @@ def judge(
     return Difference(mean, mean - reach, mean + reach, pairs, verdict, needed)
 
 
-@functools.cache
+@cache
 def t_bound(level: float, freedom: int) -> float:
     """Return the t for which a share `level` of Student's distribution lies between -t and t."""
     import numpy as np

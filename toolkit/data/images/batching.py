@@ -3,8 +3,8 @@
 Most of this code runs in the loader workers.
 """
 
-import dataclasses
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _BAD_LABEL = (
 )
 
 
-@dataclasses.dataclass
+@dataclass
 class BatchMaker:
     """Runs the stages of pipelines that differ only in their sizes and crops on the same images.
 

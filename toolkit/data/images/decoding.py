@@ -4,13 +4,13 @@ An image can be read in two ways. "As viewed" gives the 8-bit grey or RGB pictur
 viewer shows. "As stored" gives the file's own numbers, with every band at its full depth.
 """
 
-import functools
 import io
 import math
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -86,14 +86,14 @@ class ImageFile:
                     self._plain_bands = len(image.mode)
                 self.size = image.size if self.orientation > 4 else image.size[::-1]
 
-    @functools.cached_property
+    @cached_property
     def orientation(self) -> int:
         """The file's EXIF orientation, which decoding applies: 1, or a key of `EXIF_TURNS`."""
         with suppress(UnreadableImageError), self._open() as image:
             return _orientation(image)
         return 1
 
-    @functools.cached_property
+    @cached_property
     def size(self) -> Size:
         """The height and width in pixels, after the rotation that the file asks for.
 
@@ -172,7 +172,7 @@ class ImageFile:
         found = to_stored(self.to_tensor(shrink)) if self.is_jpeg else self._stored
         return found._replace(path=self.path)
 
-    @functools.cached_property
+    @cached_property
     def _stored(self) -> Stored:
         with self._naming_failures():
             if self._is_npy:
@@ -251,7 +251,7 @@ def _orientation(image: Image.Image) -> int:
     return int(tag) if tag in stored.EXIF_TURNS else 1
 
 
-@functools.cache
+@cache
 def _warn_of_loss() -> None:
     log_caveat(
         "Images are read as a viewer shows them, which loses most of the levels or bands that "

@@ -1,9 +1,9 @@
 """Choosing the preprocessing for a training set, from the config, the model and the images."""
 
-import contextlib
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,10 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data.index import index_of
-from toolkit.data.stream import first_items
 from toolkit.utils import Settings, Size, UserError, logger, seeding
 
+from ..index import index_of
+from ..stream import first_items
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
 from .decoding import FORMATS, ImageFile, ImageLike, UnreadableImageError, to_stored
@@ -167,9 +167,9 @@ def _may_have_colour(dataset: Any) -> bool:
 
 def _has_colour(image: ImageLike | str) -> bool:
     if isinstance(image, str):  # For most files, the header is enough.
-        with contextlib.suppress(Exception), Image.open(image, formats=FORMATS) as opened:
+        with suppress(Exception), Image.open(image, formats=FORMATS) as opened:
             return Image.getmodebase(opened.mode) != "L"
-    with contextlib.suppress(UnreadableImageError):  # The loader reports such a file.
+    with suppress(UnreadableImageError):  # The loader reports such a file.
         found = to_stored(ImageFile(image) if isinstance(image, str) else image, shrink=8)
         return found.bands - found.has_alpha == 3
     return False

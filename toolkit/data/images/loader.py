@@ -1,11 +1,11 @@
 """Batches of normalised images: augmented for training, and not augmented for evaluation."""
 
-import contextlib
-import dataclasses
 import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data.loader import Chunk, MapLoader, StepIndices
-from toolkit.data.plan import BatchPlan
-from toolkit.data.samplers import Sampler
-from toolkit.data.stream import StreamLoader, eval_batches
 from toolkit.utils import Size, UserError, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors, to_device
 
+from ..loader import Chunk, MapLoader, StepIndices
+from ..plan import BatchPlan
+from ..samplers import Sampler
+from ..stream import StreamLoader, eval_batches
 from . import ops
 from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
@@ -100,7 +100,7 @@ class ImageLoader(MapLoader):
         for loaded in read_batches(self._source, maker, jobs_ahead, plan, size):
             views, targets = to_device(loaded, plan.device)
             draws = torch.from_numpy(next(jobs).draws)
-            with devices.using_threads(1) if spares_cores else contextlib.nullcontext():
+            with devices.using_threads(1) if spares_cores else nullcontext():
                 views, targets = maker.augment(views, targets, draws)
             for first in range(0, len(draws), size):
                 own = _rows((views, targets, draws), slice(first, first + size))
@@ -180,7 +180,7 @@ def build_image_loader(
     return _loader(dataset, plan, sampler, BatchMaker([pipeline], channels_last))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class View:
     """Describes one of the views that `build_view_loader` makes of every image.
 
@@ -233,7 +233,7 @@ def build_view_loader(
     dataset, spec = _cached(cfg, dataset, plan, spec)
     pipelines = []
     for view in views:
-        own = dataclasses.replace(spec, image_size=view.size or spec.image_size)
+        own = replace(spec, image_size=view.size or spec.image_size)
         transforms = build_augmentations(cfg, own)
         for transform in transforms:
             if isinstance(transform, BatchMix | DualCutout):
@@ -285,7 +285,7 @@ def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tup
     images = allocate(spec.dtype)
     targets = []
     start = 0
-    uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
+    uncropped = replace(spec, image_size=(height, width), crop_fraction=1.0)
     maker = BatchMaker([Pipeline((), uncropped)])
     for (batch,), own in _read_in_order(dataset, range(len(dataset)), plan, maker):
         # A batch arrives as floats if there is even one 16-bit photo among its 8-bit ones.
@@ -340,5 +340,5 @@ def _read_in_order(
     batches = [indices[start : start + size] for start in range(0, len(indices), size)]
     seed = plan.seed, "evaluation"
     jobs = (Job(seed, each.start, np.array(each), np.empty((len(each), 0))) for each in batches)
-    plan = dataclasses.replace(plan, num_workers=min(plan.num_workers, len(batches[1:])))
+    plan = replace(plan, num_workers=min(plan.num_workers, len(batches[1:])))
     return read_batches(dataset, maker, jobs, plan)

@@ -1,7 +1,7 @@
 """Reading batches of a dataset's images by index, from one tensor or in worker processes."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data.plan import BatchPlan
-from toolkit.data.workers import map_in_workers
 from toolkit.utils import UserError, seeding
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import to_device
 
+from ..plan import BatchPlan
+from ..workers import map_in_workers
 from . import ops
 from .batching import BatchMaker, Views, check_targets
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
@@ -66,7 +66,7 @@ def read_batches(
     ]
     free = list(range(count))
     requests = ((job, free.pop() if free else None) for job in jobs)
-    read = functools.partial(_read, dataset, maker, buffers)
+    read = partial(_read, dataset, maker, buffers)
     for slot, sent, targets in map_in_workers(read, requests, plan):
         views = [
             ops.to_nchw(buffer[slot]) if images is None else images

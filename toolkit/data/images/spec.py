@@ -1,10 +1,10 @@
 """The form of a model's input images, and the preprocessing that converts any image to it."""
 
-import contextlib
 import dataclasses
-import functools
 import math
 import os
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -148,7 +148,7 @@ class ImageSpec:
             image = ImageFile(image)
         return self.normalize(self.fit(self.decode_unless_jpeg(image)))[0]
 
-    @functools.cached_property
+    @cached_property
     def is_for_photos(self) -> bool:
         """Whether 8-bit grey and RGB images are used directly, with no choice of bands or range."""
         has_own_bands = self.bands or (self.sample_type and self.in_channels not in (1, 3))
@@ -390,7 +390,7 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     """Convert a pair, or a pair for each band, to a tuple of pairs."""
     if written in ((), []):
         return ()
-    with contextlib.suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError):
         pairs = np.array(written.split(",") if isinstance(written, str) else written, float)
         has_shape = pairs.shape in ((2,), (1, 2), (bands, 2))
         if has_shape and np.isfinite(pairs).all() and (np.diff(pairs) > 0).all():
@@ -401,7 +401,7 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     )
 
 
-@functools.lru_cache(maxsize=16)
+@lru_cache(maxsize=16)
 def _row_coefficients(spec: ImageSpec, white: int, width: int, device: torch.device) -> Tensor:
     """Return the factors and the offsets that normalise a row of interleaved channels."""
     mean, std = np.tile([spec.mean, spec.std], width)

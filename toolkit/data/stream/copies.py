@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit.data.plan import BatchPlan
 from toolkit.utils import seeding
+
+from ..plan import BatchPlan
 
 _FILES_THAT_EVEN_OUT = 8
 

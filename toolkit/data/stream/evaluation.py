@@ -1,19 +1,19 @@
 """Evaluation batches that contain each sample of a dataset or a stream exactly once."""
 
-import dataclasses
-import itertools
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from toolkit.data.batches import Chunk, Collate, Request, collate_of, collated, read_chunks
-from toolkit.data.plan import BatchPlan
 from toolkit.utils import UserError, comm, logger
 from toolkit.utils.tree import to_device
 
+from ..batches import Chunk, Collate, Request, collate_of, collated, read_chunks
+from ..plan import BatchPlan
 from .fingerprints import fingerprint
 from .layout import UNREPEATABLE, examine_ranks, gathered
 from .reader import Layout, Splitter, StreamReader
@@ -66,7 +66,7 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
             yield from chunks
         return
     items = _own_items(dataset, plan)
-    while samples := list(itertools.islice(items, plan.test_batch_size)):
+    while samples := list(islice(items, plan.test_batch_size)):
         yield to_device(collated(samples, len(samples), collate), plan.device)
 
 
@@ -82,13 +82,13 @@ def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:
     limit = plan.max_test_samples
     splitter = _splitter(dataset, plan)
     # With this batch size, the ranks that stride over the stream take one item each in turn.
-    in_turns = dataclasses.replace(plan, batch_size=ranks)
+    in_turns = replace(plan, batch_size=ranks)
     items = StreamReader(dataset, in_turns, Layout(splitter or "itself")).items(
         plan.test_batch_size
     )
     if splitter is None:
         return (item for item in items if fingerprint(item) % ranks == plan.rank)
-    return itertools.islice(items, len(plan.test_shard(limit)) if limit else None)
+    return islice(items, len(plan.test_shard(limit)) if limit else None)
 
 
 def _splitter(dataset: IterableDataset, plan: BatchPlan) -> Splitter | None:

@@ -5,14 +5,14 @@ Splitting such a stream again would lose data, so the first items of the differe
 compared to find out.
 """
 
-import itertools
+from itertools import islice
 from typing import TypeVar
 
 from torch.utils.data import IterableDataset
 
-from toolkit.data.plan import BatchPlan
 from toolkit.utils import UserError, comm, logger
 
+from ..plan import BatchPlan
 from .copies import divides_evenly
 from .fingerprints import fingerprint
 from .reader import Layout, Splitter, StreamReader
@@ -35,7 +35,7 @@ def gathered(value: T, plan: BatchPlan) -> list[T]:
 
 
 def _head(reader: StreamReader) -> tuple[int, ...]:
-    return tuple(map(fingerprint, itertools.islice(reader.items(), _HEAD_ITEMS)))
+    return tuple(map(fingerprint, islice(reader.items(), _HEAD_ITEMS)))
 
 
 def examine_ranks(dataset: IterableDataset, plan: BatchPlan) -> tuple[Splitter, bool, bool]:

@@ -1,25 +1,25 @@
 """The training loader of a stream, and the pool of readers that it takes its steps from."""
 
-import collections
-import contextlib
-import dataclasses
-import functools
-import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain, cycle
 from operator import methodcaller
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
-from toolkit.data.loader import TrainLoader
-from toolkit.data.plan import BatchPlan
-from toolkit.data.workers import map_in_workers
 from toolkit.utils import State, UserError, log_caveat, logger, seeding, torch_compat
 from toolkit.utils.tree import to_device
 
+from ..batches import Chunk, Collate, collate_chunks, collate_of
+from ..loader import TrainLoader
+from ..plan import BatchPlan
+from ..workers import map_in_workers
 from .layout import choose_layout, gathered
 from .reader import Layout
 from .resumable import Delivery, Position, ResumableReader
@@ -28,7 +28,7 @@ Job = methodcaller
 """A call of a `ResumableReader`'s method. A job that returns None delivers no result."""
 
 
-@dataclasses.dataclass
+@dataclass
 class _Worker:
     """Does the jobs of the readers, each of which is opened in the process that reads it."""
 
@@ -57,8 +57,8 @@ class _Pool:
     def __init__(self, worker: _Worker, count: int) -> None:
         self.standing_job: Job | None = None
         self._asked: dict[int, Job] = {}
-        self._results: list[collections.deque[Any]] = [collections.deque() for _ in range(count)]
-        turns = itertools.cycle(range(count))
+        self._results: list[deque[Any]] = [deque() for _ in range(count)]
+        turns = cycle(range(count))
         jobs = ((number, self._asked.pop(number, self.standing_job)) for number in turns)
         workers = count if worker.plan.num_workers else 0
         self.answers = map_in_workers(worker, jobs, worker.plan, workers)
@@ -115,7 +115,7 @@ class StreamLoader(TrainLoader):
         if self._layout is None:
             self._layout = choose_layout(self.dataset, plan, self._most_readers)
             self._positions = [{}] * self._layout.readers
-        open_reader = functools.partial(
+        open_reader = partial(
             ResumableReader,
             self.dataset,
             plan,
@@ -124,7 +124,7 @@ class StreamLoader(TrainLoader):
             collate=self.collate,
         )
         pool = _Pool(_Worker(open_reader, plan, dist.is_initialized(), {}), self._layout.readers)
-        with contextlib.closing(pool.answers):
+        with closing(pool.answers):
             self._return_to_positions(pool)
             for chunks in self._read(pool):
                 yield to_device(chunks, plan.device)
@@ -202,7 +202,7 @@ class StreamLoader(TrainLoader):
         )
         started = time.monotonic()
         own = pool.ask({number: Job("replay", each) for number, each in lost.items()})
-        are_exact, costs = zip(*itertools.chain(*gathered(own, self.plan)), strict=True)
+        are_exact, costs = zip(*chain(*gathered(own, self.plan)), strict=True)
         seconds = time.monotonic() - started
         logger.info("The replay read %d items, and took %.1f s.", sum(costs), seconds)
         if not all(are_exact):
@@ -218,7 +218,7 @@ class StreamLoader(TrainLoader):
         return {
             "world_size": self.plan.world_size,
             "readers": list(self._positions),
-            "layout": self._layout and dataclasses.asdict(self._layout),
+            "layout": self._layout and asdict(self._layout),
             "progress": [self._epoch, self._turn, self._leftover_steps],
         }
 

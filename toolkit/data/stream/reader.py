@@ -1,14 +1,14 @@
 """One reader of a stream, which takes its share of the items. One pass is an epoch."""
 
 import copy
-import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
 from typing import Any, Literal
 
-from toolkit.data.plan import BatchPlan
 from toolkit.utils import seeding, torch_compat
 
+from ..plan import BatchPlan
 from .copies import StreamCopy
 
 Splitter = Literal["itself", "shard", "stride"]
@@ -21,7 +21,7 @@ With `itself`, the stream does the splitting. With `shard`, its `shard` method i
 _END = object()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Layout:
     """How a stream is split over the ranks and over each rank's readers, and the number of readers.
 
@@ -46,7 +46,7 @@ class Layout:
             turn = 0 if self.by_worker == "stride" else reader
             kept = [(place + turn) % size % ranks == plan.rank for place in range(size)]
         if self.by_worker == "stride":
-            owners = itertools.cycle(range(self.readers))
+            owners = cycle(range(self.readers))
             kept = [own and next(owners) == reader for own in kept * self.readers]
         return kept
 
@@ -67,7 +67,7 @@ class WorkerInfo:
         return self._count
 
 
-@dataclasses.dataclass
+@dataclass
 class StreamReader:
     """Reads a share of a stream, pass after pass. It seeds the global generators for each item.
 
@@ -135,7 +135,7 @@ class StreamReader:
                     self.worker.seed = seed + self.worker.id
                 seeding.seed_host(seed)
                 # A stream's own iterator may start again after its end, but a chain does not.
-                self._iterator = itertools.chain(self.stream.begin(self.epoch))
+                self._iterator = chain(self.stream.begin(self.epoch))
             while len(items) < count:
                 seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.epoch, self.read))
                 item = next(self._iterator, _END)
@@ -158,7 +158,7 @@ class StreamReader:
 
     def items(self, at_once: int = 1) -> Iterator[Any]:
         """Like `batches`, but give the items one by one."""
-        return itertools.chain.from_iterable(self.batches(at_once))
+        return chain.from_iterable(self.batches(at_once))
 
 
 def first_items(dataset: Iterable[Any], count: int) -> Iterator[Any]:
@@ -173,4 +173,4 @@ def first_items(dataset: Iterable[Any], count: int) -> Iterator[Any]:
     Returns:
         An iterator over the stream's first items.
     """
-    return itertools.islice(StreamReader(dataset, BatchPlan(1, world_size=1)).items(), count)
+    return islice(StreamReader(dataset, BatchPlan(1, world_size=1)).items(), count)

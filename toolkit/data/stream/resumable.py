@@ -1,16 +1,16 @@
 """The reader of a training stream, which gives steps and can return to a saved position."""
 
 import copy
-import dataclasses
 import math
 import zlib
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from toolkit.data.batches import Chunk, Collate, collate_chunks
 from toolkit.utils import seeding
 
+from ..batches import Chunk, Collate, collate_chunks
 from .fingerprints import fingerprint
 from .reader import StreamReader
 
@@ -27,7 +27,7 @@ class Delivery(NamedTuple):
     position: Position
 
 
-@dataclasses.dataclass
+@dataclass
 class ResumableReader(StreamReader):
     """A reader that keeps a checksum of its items, to tell whether a resume has found them again.
 

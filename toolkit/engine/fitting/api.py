@@ -1,20 +1,15 @@
 """`fit`, `evaluate` and `predict`, for a model and data that are already Python objects."""
 
-import contextlib
-import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from toolkit.data import index_of
 from toolkit.data.given import BATCH_SIZE, GivenTrainingData
-from toolkit.engine.build import settle_config
-from toolkit.engine.loop import HookBase
-from toolkit.engine.parallel.placement import Placement
-from toolkit.engine.runtime import Runtime
-from toolkit.engine.scoring import Scorer
 from toolkit.evaluation.batches import join_outputs
 from toolkit.evaluation.evaluator import to_host
 from toolkit.tasks.given import Step, StepTask
@@ -22,6 +17,11 @@ from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import Metrics, StrPath, UserError, comm
 from toolkit.utils.errors import Preempted
 
+from ..build import settle_config
+from ..loop import HookBase
+from ..parallel.placement import Placement
+from ..runtime import Runtime
+from ..scoring import Scorer
 from .model import GivenModel, failure_on
 from .result import FitResult
 from .settings import (
@@ -110,7 +110,7 @@ def fit(
         Preempted: after a stop signal or an interrupt, once the run has been saved.
     """
     given = GivenModel(model, loss, step, evaluators)
-    with contextlib.ExitStack() as undo, given.borrow():
+    with ExitStack() as undo, given.borrow():
         task = given.task
         if isinstance(task, LightningTask) and train is None:
             train = task.own_loader("train_dataloader")
@@ -236,7 +236,7 @@ def predict(
         plan = scorer.placement.runtime.plan
         is_stream = index_of(dataset).size is None
         if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
-            plan = dataclasses.replace(plan, rank=0, world_size=1)
+            plan = replace(plan, rank=0, world_size=1)
         own = []
         with scorer.evaluating():
             for batch in comm.interruptible(task.build_eval_loader(dataset, plan)):
@@ -248,7 +248,7 @@ def predict(
                         "training, with one row for each sample."
                     ) from error
         parts = [own] if is_stream else comm.all_gather(own)
-        outputs, sizes = zip(*itertools.chain(*parts), strict=True)
+        outputs, sizes = zip(*chain(*parts), strict=True)
         return join_outputs(outputs, sizes)
 
 
@@ -256,7 +256,7 @@ def _holds_numbers(row: object) -> bool:
     return isinstance(row, int | float) or (isinstance(row, list) and all(map(_holds_numbers, row)))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _scoring(
     given: GivenModel,
     data: Any,

@@ -1,7 +1,7 @@
 """The model that `fit`, `evaluate` or `predict` was given, and the task that is made of it."""
 
-import contextlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -122,11 +122,11 @@ class GivenModel:
             "evaluators": describe(self.evaluators),
         }
 
-    def borrow(self) -> contextlib.ExitStack:
+    def borrow(self) -> ExitStack:
         """Return a context that undoes all changes to the model but those to its weights."""
         join_job_from_environment()
         model = self.model
-        undo = contextlib.ExitStack()
+        undo = ExitStack()
         undo.enter_context(seeding.isolated_rng())
         devices = {tensor.device for tensor in [*model.parameters(), *model.buffers()]}
         if len(devices) == 1:

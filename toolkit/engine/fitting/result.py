@@ -1,8 +1,8 @@
 """What `fit` returns."""
 
-import collections
-import itertools
 import math
+from collections import OrderedDict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class FitResult(dict[str, dict[str, float]]):
         self.output_dir = output_dir
         self.best_step = best_step
         rows = [{"step": row["iteration"] + 1, **row} for row in read_rows(output_dir)]
-        names = dict.fromkeys(itertools.chain(*rows))
+        names = dict.fromkeys(chain(*rows))
         self.history = {name: [row.get(name, math.nan) for row in rows] for name in names}
 
     def plot(self, path: StrPath | None = None) -> Image:
@@ -46,4 +46,4 @@ class FitResult(dict[str, dict[str, float]]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as a standard mapping, which `torch.load` opens without running code."""
         attributes = vars(self) | {"output_dir": str(self.output_dir)}
-        return collections.OrderedDict, (), attributes, None, iter(self.items())
+        return OrderedDict, (), attributes, None, iter(self.items())

@@ -1,16 +1,16 @@
 """Turning the arguments of `fit` into a config, and into a record of the objects among them."""
 
-import contextlib
-import functools
 import itertools
 import re
 import types
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.config import CfgNode, get_cfg, load_config
@@ -96,7 +96,7 @@ def new_folder() -> Path:
     RunFolder("output").create()
     for number in itertools.count(1):
         folder = Path("output", f"fit-{number}")
-        with contextlib.suppress(FileExistsError):
+        with suppress(FileExistsError):
             folder.mkdir()
             break
     return folder
@@ -169,16 +169,16 @@ def name_of(thing: Any) -> str:
 
 def describe(thing: Any, with_code: bool = True) -> str:
     """Describe a loss, a step or a scheduler by its settings, and a function also by its code."""
-    inner = functools.partial(describe, with_code=with_code)
+    inner = partial(describe, with_code=with_code)
     if isinstance(thing, _PLAIN):
         return repr(thing)
-    if isinstance(thing, torch.Tensor):
+    if isinstance(thing, Tensor):
         return digest(thing)
     if isinstance(thing, list | tuple):
         return f"[{', '.join(map(inner, thing))}]"
     if isinstance(thing, Mapping):
         return ", ".join(f"{key}={inner(value)}" for key, value in thing.items())
-    if isinstance(thing, functools.partial):
+    if isinstance(thing, partial):
         return f"{inner(thing.func)}({inner(thing.keywords)})"
     if isinstance(thing, LRScheduler):
         # Of a scheduler's private attributes, only those that hold other schedulers are settings.
@@ -196,7 +196,7 @@ def describe(thing: Any, with_code: bool = True) -> str:
         code = thing.__code__
         values = [*code.co_consts, *map(thing.__globals__.get, code.co_names)]
         values += thing.__defaults__ or ()
-        with contextlib.suppress(ValueError):  # A variable may have no value yet.
+        with suppress(ValueError):  # A variable may have no value yet.
             values += [cell.cell_contents for cell in thing.__closure__ or ()]
         return digest([code.co_code, code.co_names, [v for v in values if isinstance(v, _PLAIN)]])
     return name_of(thing)

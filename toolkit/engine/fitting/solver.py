@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from toolkit.config import Timeline
-from toolkit.engine.loop import HookBase
 from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY, OptimizerSpec, build_optimizer
 from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
@@ -19,6 +18,7 @@ from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import Results, Settings, UserError, did_you_mean, log_caveat, signature_of
 from toolkit.utils.tree import tensors_in
 
+from ..loop import HookBase
 from .model import GivenModel
 from .settings import Arguments, optimizer_settings, scheduler_settings
 

@@ -1,7 +1,7 @@
 """The trainer behind `fit`, which gets objects where `DefaultTrainer` would build them."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,16 +10,16 @@ from toolkit.checkpoint.migrations import narrow_to_samplers
 from toolkit.config import CfgNode, reads
 from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.data.given import GivenData, GivenTrainingData
-from toolkit.engine.build import GIVEN
-from toolkit.engine.loop import HookBase
-from toolkit.engine.resume import ResumePoint
-from toolkit.engine.trainer import DefaultTrainer
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
 from toolkit.utils import Datasets, Info, UserError, digest
 
+from ..build import GIVEN
+from ..loop import HookBase
+from ..resume import ResumePoint
+from ..trainer import DefaultTrainer
 from .model import GivenModel
 from .settings import describe, name_of
 from .solver import GivenSolver
@@ -110,7 +110,7 @@ class FitTrainer(DefaultTrainer):
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         data = self._data
-        plan = dataclasses.replace(plan, drop_last=self.task.info[GIVEN]["drop_last"])
+        plan = replace(plan, drop_last=self.task.info[GIVEN]["drop_last"])
         loader = super().build_train_loader(dataset, plan)
         # A run may have begun with its own seed in place of that of the sampler's generator.
         sampler_seed = self.task.info[GIVEN]["sampler_seed"]

@@ -1,8 +1,8 @@
 """`toolkit predict --embeddings`: a vector of features for each input."""
 
-import itertools
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def write_embeddings(task: Task, request: PredictionRequest) -> None:
     first = next(found, None)
     if not first:
         raise UserError("No input could be read, so nothing was written.")
-    pairs = itertools.chain([first], found)
+    pairs = chain([first], found)
     if str(request.output).lower().endswith(".npz"):
         names, vectors = zip(*pairs, strict=True)
         arrays: dict[str, Any] = {

@@ -1,12 +1,12 @@
 """Writing a task's model in a portable format, checked against the live model."""
 
-import contextlib
 import io
 import json
 import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -53,7 +53,7 @@ def export_task(task: Task, path: Path, format: str = "") -> float | None:
         return write(task, path)
 
 
-@EXPORT_REGISTRY.register(name="safetensors")
+@EXPORT_REGISTRY.register("safetensors")
 def write_safetensors(task: Task, path: Path, /) -> float:
     """Writes the weights of `task.model`, without its code.
 
@@ -77,7 +77,7 @@ def write_safetensors(task: Task, path: Path, /) -> float:
     return 0.0
 
 
-@EXPORT_REGISTRY.register(name="pt2")
+@EXPORT_REGISTRY.register("pt2")
 def write_pt2(task: Task, path: Path, /) -> float:
     """Writes a `torch.export` program that takes any batch size.
 
@@ -100,7 +100,7 @@ def write_pt2(task: Task, path: Path, /) -> float:
     return graph.write_if_equal(reloaded, data, path)
 
 
-@EXPORT_REGISTRY.register(name="onnx")
+@EXPORT_REGISTRY.register("onnx")
 def write_onnx(task: Task, path: Path, /) -> float:
     """Writes an ONNX graph that takes any batch size.
 
@@ -245,7 +245,7 @@ def _agree(live: Tensor, found: Tensor) -> bool:
     return bool((live - found).abs().max() <= TOLERANCE * live.abs().max().clamp_min(1))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _exporting(name: str) -> Iterator[None]:
     """Silence the exporters' messages about their own internals, and shorten their errors."""
     before = logging.root.manager.disable

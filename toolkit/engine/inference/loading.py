@@ -7,12 +7,13 @@ from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint, open_che
 from toolkit.checkpoint.lazy import read_all
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
-from toolkit.engine.build import GIVEN, TaskSource, build_task
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
 from toolkit.utils import StrPath, UserError, seeding
 from toolkit.utils.device import select
 from toolkit.utils.registry import UnknownNameError
+
+from ..build import GIVEN, TaskSource, build_task
 
 
 def load_task(

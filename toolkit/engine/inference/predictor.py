@@ -1,8 +1,8 @@
 """Predicting from images with nothing but a checkpoint."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -111,7 +111,7 @@ class DefaultPredictor:
                 training images.
         """
         inputs = map(self.preprocess, images)
-        while batch := list(itertools.islice(inputs, self.batch_size)):
+        while batch := list(islice(inputs, self.batch_size)):
             for row in predict_batch(self.task, batch, len(self.classes)):
                 if hasattr(self.task, "interpret"):
                     yield self.task.interpret(row)

@@ -6,11 +6,11 @@ single weight can then be computed later, bit for bit, however it was initialise
 ordinary tensors throughout.
 """
 
-import contextlib
 import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -320,7 +320,7 @@ def _swap(deferred: Tensor, values: Tensor) -> bool:
     return True
 
 
-def shapes_only(module: nn.Module) -> contextlib.ExitStack:
+def shapes_only(module: nn.Module) -> ExitStack:
     """If any parameter is deferred, put all of the module's tensors on meta, so that it can run."""
     empty = {}
     if any(map(record_of, module.parameters())):

@@ -7,16 +7,16 @@ nothing more keeps serving the others' requests, before any other communication 
 the evaluation.
 """
 
-import collections
-import contextlib
 import datetime
-import functools
+from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.checkpoint.shards import is_sharded
@@ -30,7 +30,7 @@ KEPT_BYTES = 32 << 20
 _NOTHING = -1
 
 
-@contextlib.contextmanager
+@contextmanager
 def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Iterator[None]:
     """Replace a module's sharded parameters with whole ones that are gathered when they are used.
 
@@ -45,7 +45,7 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
     gatherer = _Gatherer(sharded, group, datetime.timedelta(seconds=timeout))
     lazy = {
         parameter: LazyTensor.like(
-            parameter, functools.partial(gatherer.fetch, number), parameter.device
+            parameter, partial(gatherer.fetch, number), parameter.device
         ).requires_grad_(parameter.requires_grad)
         for number, parameter in enumerate(sharded)
     }
@@ -66,8 +66,8 @@ class _Gatherer(torch_compat.DispatchMode):
         self.parameters = parameters
         self.group = group
         self.timeout = timeout
-        self.kept: collections.OrderedDict[int, torch.Tensor] = collections.OrderedDict()
-        self.changed: dict[int, torch.Tensor] = {}
+        self.kept: OrderedDict[int, Tensor] = OrderedDict()
+        self.changed: dict[int, Tensor] = {}
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: Settings) -> Any:
         if "c10d" in getattr(operator, "namespace", ""):
@@ -82,7 +82,7 @@ class _Gatherer(torch_compat.DispatchMode):
         while self._exchange(_NOTHING, timeout):
             pass
 
-    def fetch(self, number: int, rows: slice | None) -> torch.Tensor:
+    def fetch(self, number: int, rows: slice | None) -> Tensor:
         if number in self.changed:
             return self.changed[number]
         if number not in self.kept:

@@ -1,10 +1,10 @@
 """Putting a task on its device: in a single process, or replicated over the ranks with DDP."""
 
-import contextlib
-import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.data import Chunk
-from toolkit.engine.runtime import Runtime
 from toolkit.tasks import Task
 from toolkit.utils import torch_compat
+
+from ..runtime import Runtime
 
 _BROADCAST_BUCKET_BYTES = 256 << 20
 _SMALL_MODEL_BYTES = 4 << 20
 
-Context = contextlib.AbstractContextManager[Any]
+Context = AbstractContextManager[Any]
 
 
 class LossCaller(nn.Module):
@@ -48,9 +49,9 @@ class Placement:
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task = task
         self.runtime = runtime
-        self.kernels: Callable[[], Context] = contextlib.nullcontext
-        self.layout_watch: Callable[[], Context] = contextlib.nullcontext
-        self.products: Callable[[], Context] = contextlib.nullcontext
+        self.kernels: Callable[[], Context] = nullcontext
+        self.layout_watch: Callable[[], Context] = nullcontext
+        self.products: Callable[[], Context] = nullcontext
         self._place()
 
     def _place(self) -> None:
@@ -80,7 +81,7 @@ class Placement:
 
     def whole(self) -> Context:
         """Return a context in which each rank may run the task, whatever the others run."""
-        return contextlib.nullcontext()
+        return nullcontext()
 
 
 class Replicated(Placement):
@@ -140,9 +141,9 @@ class Replicated(Placement):
         _broadcast([b for module in training for b in torch_compat.saved_buffers(module)])
 
 
-def substitute(module: nn.Module, new: Mapping[Any, Tensor]) -> contextlib.ExitStack:
+def substitute(module: nn.Module, new: Mapping[Any, Tensor]) -> ExitStack:
     """Replace parameters and buffers by their values in `new`. Closing the result undoes that."""
-    undo = contextlib.ExitStack()
+    undo = ExitStack()
     for child in module.modules():
         for table in torch_compat.parameter_table(child), torch_compat.buffer_table(child):
             replaced = {name: old for name, old in table.items() if old in new}
@@ -151,7 +152,7 @@ def substitute(module: nn.Module, new: Mapping[Any, Tensor]) -> contextlib.ExitS
     return undo
 
 
-@functools.cache
+@cache
 def _silence_ddp_advice(device: torch.device) -> None:
     """Hide DDP's warnings about settings that are deliberate here and that users cannot change."""
     # This warning appears for channels-last weights that have one channel.

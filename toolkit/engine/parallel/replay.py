@@ -1,13 +1,14 @@
 """Computing a deferred tensor's values, by replaying the operators that were recorded for it."""
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.utils import Settings, torch_compat
@@ -34,7 +35,7 @@ def record_of(tensor: Any) -> Record | None:
 
     A deferred tensor is one on the meta device whose values can be computed by a replay.
     """
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
         return None
     with torch_compat.without_torch_functions():
         is_candidate = tensor.is_meta and tensor.layout == torch.strided
@@ -44,7 +45,7 @@ def record_of(tensor: Any) -> Record | None:
 class View:
     """The position of a deferred tensor in its storage. It does not keep the storage alive."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         record = record_of(tensor)
         assert record is not None
         self.number = record.number
@@ -61,7 +62,7 @@ class View:
             expected *= size
         return expected * self.dtype.itemsize == self.nbytes
 
-    def within(self, memory: _Memory) -> torch.Tensor:
+    def within(self, memory: _Memory) -> Tensor:
         if self.number not in memory:
             memory[self.number] = torch.UntypedStorage(self.nbytes)
         return torch.empty(0, dtype=self.dtype).set_(memory[self.number], *self.layout)
@@ -86,7 +87,7 @@ class Step:
     parents: list[Self]
     results: list[View | None] = field(default_factory=list)
     generator: torch.Generator | None = None
-    random_state: torch.Tensor | None = None
+    random_state: Tensor | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     number: int = field(default_factory=_numbers.__next__)
 
@@ -116,7 +117,7 @@ class Step:
                 view.within(memory).copy_(value)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _unobserved() -> Iterator[None]:
     with (
         torch_compat.without_dispatch_modes(),
@@ -138,7 +139,7 @@ def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
     steps = sorted(needed, key=lambda step: step.number)
     last_use = {view.number: step for step in steps for view in step.views()}
     memory: _Memory = {}
-    with _unobserved(), contextlib.ExitStack() as undo:
+    with _unobserved(), ExitStack() as undo:
         for step in steps:
             if step.generator is not None:
                 undo.callback(step.generator.set_state, step.generator.get_state())
@@ -166,7 +167,7 @@ def computed(tree: Any) -> Any:
         return map_tensors(lambda t: View(t).within(memory) if record_of(t) else t, tree)
 
 
-def stored_source(tensor: torch.Tensor) -> LazyTensor | None:
+def stored_source(tensor: Tensor) -> LazyTensor | None:
     """Return the tensor on disk that a deferred tensor is a plain copy of, if there is one."""
     record = record_of(tensor)
     if record is None or record.last is None:

@@ -1,13 +1,13 @@
 """Sharding a task over the ranks with FSDP2."""
 
-import collections
-import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.checkpoint.shards import local, own_rows
 from toolkit.config import CfgNode
@@ -65,14 +65,14 @@ class Sharded(Replicated):
         task.to(device)
         _fill(task, deferred)
 
-    def wrap(self, parameters: Sequence[torch.Tensor]) -> LossCaller:
+    def wrap(self, parameters: Sequence[Tensor]) -> LossCaller:
         return self._root
 
-    @contextlib.contextmanager
+    @contextmanager
     def whole(self) -> Iterator[None]:
         """Gather parameters one at a time, as they are used. All ranks must enter this context."""
         timeout = self.runtime.cfg.DISTRIBUTED.TIMEOUT
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             for module in self.task.modules():
                 undo.enter_context(torch_compat.without_forward_hooks(module, _is_fsdp))
             undo.enter_context(parameters_on_demand(self.task, self._evaluation_group, timeout))
@@ -86,7 +86,7 @@ def _widen_when_called(module: nn.Module, device: torch.device) -> None:
     """
     table = torch_compat.parameter_table(module)
     names = [name for name, p in table.items() if p is not None and p.dtype is torch.float32]
-    gathered: dict[str, torch.Tensor] = {}
+    gathered: dict[str, Tensor] = {}
 
     def widen(*_: object) -> None:
         if not (isinstance(module, _CAST_BY_AUTOCAST) and torch.is_autocast_enabled(device.type)):
@@ -122,7 +122,7 @@ def _prepare_parameters(unit: nn.Module) -> None:
             parameter.data = parameter.data.contiguous()
 
 
-def _replace(module: nn.Module, values: dict[nn.Parameter, torch.Tensor]) -> None:
+def _replace(module: nn.Module, values: dict[nn.Parameter, Tensor]) -> None:
     substitute(module, {old: nn.Parameter(new, old.requires_grad) for old, new in values.items()})
 
 
@@ -154,7 +154,7 @@ def _units(task: Task, patterns: list[str]) -> list[nn.Module]:
     if patterns:
         units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
     # Tied weights must be gathered together, so the root unit does that.
-    uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
+    uses = Counter(p for _, p in task.named_parameters(remove_duplicate=False))
     units = [unit for unit in units if all(uses[p] == 1 for p in unit.parameters())]
     total = sum(parameter.nbytes for parameter in uses)
     rest = total - sum(parameter.nbytes for parameter in nn.ModuleList(units).parameters())

@@ -1,11 +1,11 @@
 """`MODEL.CAPTURE`: replaying a step's phases as one CUDA graph."""
 
-import contextlib
 import gc
 import operator
 import random
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -85,7 +85,7 @@ class Capture:
 
     def run(self, step: Step, chunks: list[Chunk], resting: object) -> None:
         """Do what `step(chunks)` does. `resting` must change whenever other parameters train."""
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             for group, rate in zip(self.groups, self.rates, strict=True):
                 undo.enter_context(patch.dict(group, lr=rate.fill_(group["lr"])))
             if self.patience < 0 or self._has_changed(chunks, resting):

@@ -1,24 +1,24 @@
 """Computing a step's losses and gradients on the side, and comparing two ways of doing so."""
 
-import contextlib
-import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.modes import trial
 from toolkit.utils import comm, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors
 
+from ..parallel.placement import Placement
 from .phase import PhaseRunner
 
 _AGREEMENT = 2e-3  # A relative difference below this needs no explanation.
@@ -89,7 +89,7 @@ def on_any_rank(problem: str | None) -> str | None:
     return next(filter(None, comm.all_gather(problem)), None)
 
 
-@dataclasses.dataclass
+@dataclass
 class SideStep:
     """Takes steps that change nothing: no weight, buffer, attribute, generator or log.
 
@@ -128,17 +128,17 @@ class SideStep:
                     totals[name] = totals.get(name, 0) + value / len(outcomes)
         return mean
 
-    @contextlib.contextmanager
+    @contextmanager
     def isolated(self, disturbance: int = 0) -> Iterator[None]:
         """Return the context in which the steps are taken."""
         task = self.placement.task
-        fills = {name: functools.partial(self._fill_in_order, name) for name in _RANDOM_FILLS}
+        fills = {name: partial(self._fill_in_order, name) for name in _RANDOM_FILLS}
         handlers = _WITHOUT_DROPOUT | fills
         if self.per_sample:
             handlers["batch_norm"] = _norm_of_each_sample
         if disturbance:
-            handlers["convolution"] = functools.partial(_disturbed, torch.convolution, disturbance)
-            handlers["linear"] = functools.partial(_disturbed, functional.linear, disturbance)
+            handlers["convolution"] = partial(_disturbed, torch.convolution, disturbance)
+            handlers["linear"] = partial(_disturbed, functional.linear, disturbance)
         with (
             trial(task),
             self.placement.whole(),
@@ -147,7 +147,7 @@ class SideStep:
         ):
             if self.per_sample:  # In training mode, this layer does not call `batch_norm`.
                 for module in task.modules():
-                    module.training &= not isinstance(module, torch.nn.SyncBatchNorm)
+                    module.training &= not isinstance(module, nn.SyncBatchNorm)
             yield
 
     def _fill_in_order(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -158,7 +158,7 @@ class SideStep:
     def _take(self, chunks: list[Chunk], first_row: int) -> Outcome:
         task = self.placement.task
         outcome = Outcome({}, {})
-        starts = list(itertools.accumulate((chunk.count for chunk in chunks), initial=first_row))
+        starts = list(accumulate((chunk.count for chunk in chunks), initial=first_row))
         # A model may work in place on its inputs.
         chunks = self.placement.laid_out(map_tensors(torch.clone, chunks))
         names: dict[Tensor, str] = {parameter: name for name, parameter in task.named_parameters()}

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.engine.runtime import Runtime
 from toolkit.tasks import Criterion, Task
 from toolkit.utils import UserError, torch_compat
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors
+
+from ..runtime import Runtime
 
 
 def compile_task(task: Task, runtime: Runtime) -> None:

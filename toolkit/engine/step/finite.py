@@ -3,9 +3,7 @@
 import torch
 
 from toolkit.checkpoint.shards import local
-from toolkit.utils import comm
-from toolkit.utils.errors import RunError
-from toolkit.utils.events import EventStorage
+from toolkit.utils import RunError, comm, events
 
 _CURE = (
     "No checkpoint holds this state. Lower SOLVER.BASE_LR, or set SOLVER.WARMUP or "
@@ -22,7 +20,7 @@ class NotFinite(RunError):
 class FiniteGuard:
     """Checks the values that were given to `EventStorage.watch`. All ranks must make each call."""
 
-    def __init__(self, allowed_skips: int, storage: EventStorage) -> None:
+    def __init__(self, allowed_skips: int, storage: events.EventStorage) -> None:
         self.allowed_skips = allowed_skips
         self.storage = storage
         self.skipped = 0

@@ -1,7 +1,7 @@
 """A task's optimizers, schedules and phases, and the state that a checkpoint keeps of them."""
 
-import functools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from toolkit.checkpoint.migrations import regroup_optimizer
 from toolkit.checkpoint.shards import local, shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
 from toolkit.launch import watchdog
-from toolkit.modeling.momentum import MomentumCopy
+from toolkit.modeling import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.build import build_with_exempt, check_specs
 from toolkit.solver.optimizers import match_memory_layout
@@ -24,11 +23,12 @@ from toolkit.utils import (
     State,
     UserError,
     did_you_mean,
+    events,
     log_caveat,
     torch_compat,
 )
-from toolkit.utils.events import EventStorage
 
+from ..parallel.placement import Placement
 from .capture import Capture, start_capture
 from .finite import FiniteGuard
 from .phase import Calls, PhaseRunner
@@ -67,13 +67,13 @@ class Optimization:
         placement: Placement,
         timeline: Timeline,
         build: Callable[[OptimizerSpec], torch.optim.Optimizer] | None = None,
-        storage: EventStorage | None = None,
+        storage: events.EventStorage | None = None,
     ) -> None:
         task = placement.task
         cfg = placement.runtime.cfg
         self.placement = placement
         self.timeline = timeline
-        self.storage = storage or EventStorage()
+        self.storage = storage or events.EventStorage()
         self.rates: dict[str, float] = {}
         self.batch: Any = None
         self.phase = ""
@@ -84,7 +84,7 @@ class Optimization:
         _check_phases(phases, self._specs)
         self._capture: Capture | None = None
         self.proof = Proof(placement, shortcuts_for(placement))
-        build = build or functools.partial(build_optimizer, cfg)
+        build = build or partial(build_optimizer, cfg)
         self.optimizers = {name: build(spec) for name, spec in self._specs.items()}
         self.schedules = {
             name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
@@ -255,7 +255,7 @@ class Optimization:
         for name, optimizer in self.optimizers.items():
             try:
                 saved, spec = state["optimizers"][name], self._specs[name]
-                rebuild = functools.partial(build_with_exempt, cfg, spec)
+                rebuild = partial(build_with_exempt, cfg, spec)
                 if not regroup_optimizer(saved, optimizer, spec.module, rebuild):
                     # All other settings keep their saved values, including any that a hook set.
                     groups = (

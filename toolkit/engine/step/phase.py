@@ -1,16 +1,15 @@
 """One phase of one step: precision, accumulation, gradient sync, clipping and the update."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.base import needs_closure
 from toolkit.tasks import Phase, SupervisedTask
@@ -21,6 +20,7 @@ from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import UserError, comm, log_caveat, logger, seeding, torch_compat
 from toolkit.utils.device import CPU
 
+from ..parallel.placement import Placement
 from .finite import FiniteGuard
 from .split import EnterChunk, Split
 
@@ -185,7 +185,7 @@ class PhaseRunner:
 
     def _clip(self, norm: Tensor) -> None:
         if self.clip and (not self.on_cpu or norm.item() > self.clip):
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
 
     def _accumulate(
         self, chunks: list[Chunk], enter_chunk: EnterChunk, stopped: list[Tensor]
@@ -242,11 +242,11 @@ class PhaseRunner:
             waits = forward and index < len(chunks) - 1 and not placement.sharded
             try:
                 with (
-                    forward.no_sync() if waits else contextlib.nullcontext(),
+                    forward.no_sync() if waits else nullcontext(),
                     self.runtime.autocast(),
                     placement.kernels(),
                     placement.layout_watch(),
-                    split.scope(index) if split else contextlib.nullcontext(),
+                    split.scope(index) if split else nullcontext(),
                 ):
                     result = forward(self.phase.loss, batch) if forward else self.phase.loss(batch)
             except ValueError as error:

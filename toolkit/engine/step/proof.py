@@ -1,19 +1,19 @@
 """The proof, before the first step, that the step as configured equals the plain one."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 
 import torch
 
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.modes import shapes_made_by
 from toolkit.tasks import Shortcut
 from toolkit.tasks.rows import Part, join_rows, take_rows
 from toolkit.utils import UserError, allocator, comm, logger, torch_compat
 from toolkit.utils.tree import map_tensors
 
+from ..parallel.placement import Placement
 from .comparison import Outcome, SideStep, disagreement, largest_gap, on_any_rank
 from .phase import PhaseRunner
 
@@ -74,9 +74,9 @@ class Proof:
             if split not in earlier and runtime.cfg.SOLVER.CHECK_SPLIT:
                 self.verdicts[split] = self.check_split(runners, chunks)
         in_use: list[Shortcut] = []
-        take = functools.partial(SideStep(self.placement, runners).plain, chunks[0])
+        take = partial(SideStep(self.placement, runners).plain, chunks[0])
 
-        @functools.cache
+        @cache
         def plain(disturbance: int) -> Outcome:
             self._switch_to([])
             return take(disturbance)
@@ -147,7 +147,7 @@ class Proof:
             return CHECKED
         try:
             whole, parts, first_row = self._trial_batch(step, chunks)
-            plain = functools.cache(functools.partial(step.plain, whole))
+            plain = cache(partial(step.plain, whole))
             collectives = torch_compat.collectives_so_far()
             _attempt(lambda: plain(0), "the plain step")
             if torch_compat.collectives_so_far() != collectives:
@@ -186,7 +186,7 @@ class Proof:
                     runner.phase.loss(map_tensors(torch.clone, own.batch))
 
         values = _MAX_ACTIVATIONS
-        with step.isolated(), comm.alone(), contextlib.suppress(Exception):
+        with step.isolated(), comm.alone(), suppress(Exception):
             values = sum(shape.numel() for shape in shapes_made_by(forward)) or values
         limit = min(comm.all_gather(max(own.count, own.count * _MAX_ACTIVATIONS // values)))
         # The samples are spread over the chunks of the first ranks, which are enough for that.
@@ -195,7 +195,7 @@ class Proof:
         ranks = comm.all_gather_tensors(given, self.placement.runtime.device)
         parts = [part for of_rank in ranks for part in of_rank]
         pool = parts[0]
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             pool = Part(join_rows(parts), sum(part.size for part in parts))
         size = min(limit, pool.size)
         # A model may need two samples in a chunk, if training always gives it that many.

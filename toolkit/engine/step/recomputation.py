@@ -2,13 +2,13 @@
 
 import copy
 import enum
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit.modeling.modes import scratch_buffers
@@ -18,7 +18,7 @@ from toolkit.utils.tree import map_leaves
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:
     for module in select_modules(model, patterns, "MODEL.CHECKPOINT_ACTIVATIONS"):
-        module.forward = functools.partial(_forward_recomputed, module, module.forward)
+        module.forward = partial(_forward_recomputed, module, module.forward)
 
 
 def _forward_recomputed(
@@ -28,7 +28,7 @@ def _forward_recomputed(
         return forward(*args, **kwargs)
 
     if torch.compiler.is_compiling():
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
     # The first pass may modify an argument, such as a language model's cache of keys and values, so
     # the second pass gets a copy that was made beforehand.
     before = _structural_copy((args, kwargs))
@@ -49,7 +49,7 @@ def _structural_copy(tree: Any, depth: int = 4) -> Any:
     """Copy the lists, dicts and plain objects in `tree`, but share its tensors and modules."""
 
     def copied(value: Any) -> Any:
-        is_shared = callable(value) or isinstance(value, torch.Tensor | enum.Enum | Mapping)
+        is_shared = callable(value) or isinstance(value, Tensor | enum.Enum | Mapping)
         if is_shared or not depth or not hasattr(value, "__dict__"):
             return value
         try:

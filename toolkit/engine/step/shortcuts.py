@@ -1,18 +1,19 @@
 """The shortcuts that the engine offers: the channels-last layout, and faster CPU kernels."""
 
-import contextlib
-import functools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.cpu_kernels import inference, library, products, substitution
 from toolkit.tasks import Shortcut
 from toolkit.utils import UserError, torch_compat
 from toolkit.utils.device import CPU
+
+from ..parallel.placement import Placement
 
 _CRASHES = "torch can crash on the model's narrow 1×1 convolutions with a stride"
 _RESHAPES = ("reshape", "reshape_as", "flatten.using_ints", "ravel", "contiguous")
@@ -42,7 +43,7 @@ class ChannelsLast(Shortcut):
         self.task.info[_WATCHED] = self.trial_had_no_writes
         is_compiled = self.placement.runtime.cfg.MODEL.COMPILE
         watches = on and self.trial_had_no_writes and not is_compiled
-        self.placement.layout_watch = _refusing_lost_writes if watches else contextlib.nullcontext
+        self.placement.layout_watch = _refusing_lost_writes if watches else nullcontext
         # Converting the weights saves a copy, but breaks any optimizer or hook that flattens them
         # with `view`, so it is done only on request. FSDP refuses such weights.
         if self.required and not self.placement.sharded:
@@ -57,7 +58,7 @@ class ChannelsLast(Shortcut):
         crashes = any(_crashes(each.in_channels, each.kernel_size, each.stride) for each in layers)
         return _CRASHES if self.on_cpu and crashes else None
 
-    @contextlib.contextmanager
+    @contextmanager
     def watching(self) -> Iterator[None]:
         def watch(x: Tensor, weight: Tensor, bias: Any, stride: Sequence[int], *_: Any) -> None:
             if x.ndim == 4 and x.stride(1) == 1:
@@ -71,7 +72,7 @@ class ChannelsLast(Shortcut):
         self.trial_had_no_writes = not any(map(torch_compat.times_written, copies))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _reshaped_copies() -> Iterator[list[Tensor]]:
     """List an alias of each copy that the block makes by reshaping channels-last tensors."""
     copies: list[Tensor] = []
@@ -88,12 +89,12 @@ def _reshaped_copies() -> Iterator[list[Tensor]]:
             copies.append(alias)
         return result
 
-    handlers = {name: functools.partial(record, name) for name in _RESHAPES}
+    handlers = {name: partial(record, name) for name in _RESHAPES}
     with torch_compat.intercepting(handlers, often=True):
         yield copies
 
 
-@contextlib.contextmanager
+@contextmanager
 def _refusing_lost_writes() -> Iterator[None]:
     with _reshaped_copies() as copies:
         yield
@@ -125,7 +126,7 @@ class CpuKernels(Shortcut):
         self.required = placement.runtime.cfg.MODEL.CPU_KERNELS is True
 
     def switch(self, on: bool) -> None:
-        self.placement.kernels = substitution.cpu_kernels if on else contextlib.nullcontext
+        self.placement.kernels = substitution.cpu_kernels if on else nullcontext
 
     def obstacle(self) -> str | None:
         # Under `auto` the kernels are built at their first use, which a small model never reaches.
@@ -133,9 +134,9 @@ class CpuKernels(Shortcut):
             library.load()
         return library.obstacle()
 
-    @contextlib.contextmanager
+    @contextmanager
     def watching(self) -> Iterator[None]:
-        @contextlib.contextmanager
+        @contextmanager
         def kernels() -> Iterator[None]:
             with substitution.cpu_kernels() as graph:
                 yield
@@ -155,10 +156,10 @@ class Products(Shortcut):
         self.placement = placement
 
     def switch(self, on: bool) -> None:
-        context = functools.partial(torch_compat.intercepting, products.HANDLERS, often=True)
-        self.placement.products = context if on else contextlib.nullcontext
+        context = partial(torch_compat.intercepting, products.HANDLERS, often=True)
+        self.placement.products = context if on else nullcontext
 
-    @contextlib.contextmanager
+    @contextmanager
     def watching(self) -> Iterator[None]:
         earlier = products.Product.calls
         with self.placement.products():

@@ -1,15 +1,14 @@
 """A step's batch that is split over chunks or ranks, and how its losses add up to the whole."""
 
-import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Criterion, Phase, SupervisedTask
@@ -19,6 +18,8 @@ from toolkit.tasks.denominators import SUM, Count, denominators
 from toolkit.tasks.rows import Part
 from toolkit.utils import UserError, comm, events, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, tensors_in
+
+from ..parallel.placement import Placement
 
 EnterChunk = Callable[[int], None]
 """Tells the task and the hooks the index of the chunk that is about to run."""
@@ -85,7 +86,7 @@ class Split:
             self.denominator = self.sizes[0]
         return terms
 
-    @functools.cached_property
+    @cached_property
     def samples(self) -> Tensor:
         """The number of samples in the whole batch."""
         return comm.all_reduce_sum(torch.tensor(float(sum(self.sizes))))

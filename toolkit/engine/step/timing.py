@@ -1,8 +1,8 @@
 """Measuring a run's speed, and warning when the data loader is the bottleneck."""
 
-import contextlib
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -56,7 +56,7 @@ class StepTimer:
         synchronize(self.device)
         self._row_seconds += self.now() - started
 
-    @contextlib.contextmanager
+    @contextmanager
     def paused(self) -> Iterator[None]:
         """Exclude a block, such as a hook's sampling, from the time of the current step."""
         synchronize(self.device)

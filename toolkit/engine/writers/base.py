@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from toolkit.engine.loop import TrainingLoop
+from ..loop import TrainingLoop
 
 Metrics = Mapping[str, float]
 

@@ -1,17 +1,16 @@
 """The record of a run in its folder: `metrics.json`, and its picture `curves.png`."""
 
-import contextlib
 import os
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from toolkit.engine.loop import TrainingLoop
 from toolkit.runs.curves import run_chart
 from toolkit.runs.metrics import METRICS, rows_from_end, to_json
-from toolkit.utils import RunError
-from toolkit.utils.file_io import atomic_write, write_text
+from toolkit.utils import RunError, file_io
 
+from ..loop import TrainingLoop
 from .base import Metrics, Writer
 
 _DRAWING_PERIOD_S = 60
@@ -31,10 +30,10 @@ class JsonWriter(Writer):
         earlier = rows_from_end(path) if trainer.steps_done else ()
         end = next((end for row, end in earlier if row["iteration"] < first_step), 0)
         if not end:
-            write_text(path, "")
+            file_io.write_text(path, "")
         elif path.is_symlink() or path.stat().st_nlink > 1:
             # Another run's folder may link to the same file, so make a private copy first.
-            with path.open("rb") as shared, atomic_write(path) as own:
+            with path.open("rb") as shared, file_io.atomic_write(path) as own:
                 shutil.copyfileobj(shared, own)
         with self._explaining():
             self._file = path.open("r+b", buffering=0)
@@ -45,7 +44,7 @@ class JsonWriter(Writer):
 
     def write_row(self, row: Metrics) -> None:
         self._unwritten += to_json(row).encode() + b"\n"
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._drain()
 
     def flush(self) -> None:
@@ -60,7 +59,7 @@ class JsonWriter(Writer):
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
-    @contextlib.contextmanager
+    @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield

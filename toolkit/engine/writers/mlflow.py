@@ -4,10 +4,9 @@ import math
 import re
 
 from toolkit.config.section import flatten
-from toolkit.engine.loop import TrainingLoop
-from toolkit.utils import credentials, require
-from toolkit.utils.file_io import write_text
+from toolkit.utils import credentials, file_io, require
 
+from ..loop import TrainingLoop
 from .base import Metrics, Writer
 
 
@@ -29,7 +28,7 @@ class MlflowWriter(Writer):
         if not id_file.exists():
             experiment = self._mlflow.set_experiment(trainer.cfg.MLFLOW.EXPERIMENT)
             run = client.create_run(experiment.experiment_id, run_name=trainer.output_dir.name)
-            write_text(id_file, run.info.run_id)
+            file_io.write_text(id_file, run.info.run_id)
         self._id = id_file.read_text().strip()
         client.update_run(self._id, "RUNNING")
         # MLflow can neither change a parameter nor drop a step, so it keeps the first of each.

@@ -1,13 +1,13 @@
 """Passing a run's logged values to its writers."""
 
-import contextlib
+from contextlib import suppress
 from typing import Any
 
 from toolkit.checkpoint.shards import is_sharded
-from toolkit.engine.loop import TrainingLoop
-from toolkit.engine.scoring import flat_metrics
 from toolkit.utils import Results, logger
 
+from ..loop import TrainingLoop
+from ..scoring import flat_metrics
 from .base import Writer
 
 _MAX_FAILURES = 5
@@ -38,7 +38,7 @@ class Reporter:
                 if method == "open" or writer.failures >= _MAX_FAILURES:
                     logger.warning("%s is switched off.", name)
                     self.writers.remove(writer)
-                    with contextlib.suppress(Exception):
+                    with suppress(Exception):
                         writer.close()
 
     def report_start(self, results: Results) -> None:

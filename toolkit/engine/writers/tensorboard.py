@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from toolkit.config.section import changed_from_defaults, flatten
-from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import credentials, pictures
 
+from ..loop import TrainingLoop
 from .base import Metrics, Writer
 
 _COUNT = re.compile(r"iteration|.*/num_\w+")  # A dataset's size never changes.

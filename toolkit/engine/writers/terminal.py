@@ -7,11 +7,11 @@ import sys
 import time
 from datetime import timedelta
 
-from toolkit.engine.loop import TrainingLoop
-from toolkit.engine.scoring import format_number
 from toolkit.runs.status import FILE_ONLY
 from toolkit.utils import logger
 
+from ..loop import TrainingLoop
+from ..scoring import format_number
 from .base import Metrics, Writer
 
 _NOTEBOOK_PERIOD_S = 0.1  # A notebook's server drops output that comes much faster.

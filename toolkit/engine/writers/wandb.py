@@ -7,10 +7,10 @@ import secrets
 from torch import Tensor
 
 from toolkit.config.section import to_plain
-from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import credentials, pictures, require
 from toolkit.utils.file_io import write_text
 
+from ..loop import TrainingLoop
 from .base import Metrics, Writer
 
 

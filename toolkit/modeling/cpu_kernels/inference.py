@@ -1,8 +1,8 @@
 """The faster convolutions and matrix products, for evaluation and prediction."""
 
-import contextlib
-import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def are_allowed(cfg: CfgNode) -> bool:
     return bool(not cfg.MODEL.COMPILE if cfg.MODEL.CPU_KERNELS == "auto" else cfg.MODEL.CPU_KERNELS)
 
 
-def fast_inference(model: nn.Module, cfg: CfgNode) -> contextlib.AbstractContextManager[None]:
+def fast_inference(model: nn.Module, cfg: CfgNode) -> AbstractContextManager[None]:
     """Return a context in which suitable float32 calls without gradients get faster kernels.
 
     A process compares the first call of each width with torch's result, and leaves that width to
@@ -33,10 +33,10 @@ def fast_inference(model: nn.Module, cfg: CfgNode) -> contextlib.AbstractContext
     """
     handlers = dict(products.HANDLERS) if products.can_profit(model) else {}
     if substitution.can_profit(model) and not library.obstacle():
-        handlers["conv2d"] = functools.partial(substitution.conv2d, Graph())
+        handlers["conv2d"] = partial(substitution.conv2d, Graph())
     if not (handlers and are_allowed(cfg) and next(model.parameters()).is_cpu):
-        return contextlib.nullcontext()
-    checked = {name: functools.partial(_checked, name, each) for name, each in handlers.items()}
+        return nullcontext()
+    checked = {name: partial(_checked, name, each) for name, each in handlers.items()}
     return torch_compat.intercepting(checked, often=True)
 
 

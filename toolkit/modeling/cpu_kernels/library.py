@@ -1,20 +1,20 @@
 """Compiling the kernels once for a machine, and calling them."""
 
-import contextlib
 import ctypes
-import functools
 import hashlib
 import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from toolkit.utils import RunError, UserError, logger, torch_compat
-from toolkit.utils.file_io import atomic_write, cache_dir
+from toolkit.utils import RunError, UserError, file_io, logger, torch_compat
 
 _DIGEST_BYTES = 32
 _FOLDER = Path(__file__).parent
@@ -35,12 +35,12 @@ def obstacle() -> str | None:
     return "they could not be built" if load.cache_info().currsize and not load() else None
 
 
-@functools.cache
+@cache
 def load() -> ctypes.CDLL | None:
     """Return the compiled kernels. If they cannot be built, warn once and return None."""
     cached = _read_cache()
     if cached:
-        with contextlib.suppress(OSError):  # It may have been built for another system.
+        with suppress(OSError):  # It may have been built for another system.
             return _open(cached)
     try:
         return _open(_build())
@@ -58,26 +58,26 @@ def has_amx_kernel() -> bool:
     return has_amx() and hasattr(load(), "amx_filter_gradient")
 
 
-@functools.cache
+@cache
 def has_amx() -> bool:
     """Whether torch can use Intel's matrix instructions on this processor."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_compat.enable_amx()
 
 
-def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
+def call(kernel: str, *arguments: Tensor | float | None) -> None:
     """Run a kernel on torch's threads. Tensors are passed by address, and None as null."""
     getattr(load(), kernel)(*map(_to_c, (torch.get_num_threads(), *arguments)))
 
 
-def _to_c(value: torch.Tensor | float | None) -> Any:
-    if isinstance(value, torch.Tensor):
+def _to_c(value: Tensor | float | None) -> Any:
+    if isinstance(value, Tensor):
         return ctypes.c_void_p(value.data_ptr())
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
 
 
 def _read_cache() -> bytes | None:
     """Return the cached library if it is whole. Loading a damaged one could crash the process."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with suppress(OSError, RuntimeError):
         if _cached_path().is_file():
             stored = _cached_path().read_bytes()
             library = stored[:-_DIGEST_BYTES]
@@ -93,7 +93,7 @@ def _open(library: bytes) -> ctypes.CDLL:
     """Load a private copy, so that nothing which happens to the cache can reach a running job."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "kernels.so").write_bytes(library)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             return ctypes.CDLL(str(Path(folder, "kernels.so")))
     return ctypes.CDLL(str(_cached_path()))  # The temporary folder may forbid running code.
 
@@ -108,8 +108,8 @@ def _build() -> bytes:
             _compile(built, [flag for flag in _flags() if "amx" not in flag])
         library = built.read_bytes()
     # With a cache that cannot be written, each run compiles its own copy.
-    unwritable = contextlib.suppress(OSError, RuntimeError, RunError, UserError)
-    with unwritable, atomic_write(_cached_path()) as file:
+    unwritable = suppress(OSError, RuntimeError, RunError, UserError)
+    with unwritable, file_io.atomic_write(_cached_path()) as file:
         file.write(_with_digest(library))
     return library
 
@@ -131,4 +131,6 @@ def _flags() -> list[str]:
 def _cached_path() -> Path:
     sources = sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")])
     recipe = "".join([*_flags(), *(path.read_text("utf-8") for path in sources)])
-    return cache_dir() / "kernels" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    return (
+        file_io.cache_dir() / "kernels" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    )

@@ -4,8 +4,8 @@ The backward kernels serve one ordinary backward pass. For anything more, such a
 penalty, an operator gets its gradients from torch's own backward functions instead.
 """
 
-import dataclasses
-import functools
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
 
 
-@dataclasses.dataclass
+@dataclass
 class Graph:
     """What the operators of one forward pass share.
 
@@ -314,7 +314,7 @@ class Bfloat16Gelu(Function):
         return dx, None, None
 
 
-@functools.cache
+@cache
 def _gelu_tables(approximate: str) -> tuple[Tensor, Tensor]:
     """Return GELU's value and its float32 slope at each bfloat16 number, indexed by its bits."""
     numbers = torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16)

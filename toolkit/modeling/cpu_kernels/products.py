@@ -4,8 +4,8 @@ torch sends them to Intel's MKL, which leaves AVX-512 unused on AMD's processors
 `addmm` and `matmul` with a matrix all end in the two operators that are replaced here.
 """
 
-import functools
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ _MIN_WEIGHTS = 1 << 16
 _MIN_ROWS_TO_COPY = 128
 
 
-@functools.cache
+@cache
 def suits_processor() -> bool:
     """Whether oneDNN multiplies faster here than torch's default library does."""
     backends = torch.backends
@@ -68,7 +68,7 @@ def is_plain(x: Tensor) -> bool:
 
 HANDLERS: dict[str, Callable[..., Tensor | None]] = {
     "addmm": _addmm,
-    "mm": functools.partial(_addmm, None),
+    "mm": partial(_addmm, None),
 }
 """For `torch_compat.intercepting`, whose block should hold the backward pass too."""
 

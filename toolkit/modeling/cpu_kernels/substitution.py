@@ -3,9 +3,9 @@
 To speed up another operator, write a function like those below, and list it in `_SUBSTITUTES`.
 """
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def can_profit(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Conv2d) for module in model.modules())
 
 
-@contextlib.contextmanager
+@contextmanager
 def cpu_kernels() -> Iterator[Graph]:
     """Return a context for one forward pass, in which suitable calls go to the kernels.
 
@@ -47,7 +47,7 @@ def cpu_kernels() -> Iterator[Graph]:
     steps or on timing, so a resumed run makes the same choices. All other calls stay torch's.
     """
     graph = Graph()
-    handlers = {name: functools.partial(_offer, each, graph) for name, each in _SUBSTITUTES.items()}
+    handlers = {name: partial(_offer, each, graph) for name, each in _SUBSTITUTES.items()}
     with torch_compat.intercepting(handlers, often=True):
         yield graph
     graph.finished = True
@@ -231,5 +231,5 @@ _SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
     "batch_norm": _batch_norm,
     "gelu": _gelu,
     "relu": _relu,
-    "relu_": functools.partial(_relu, inplace=True),
+    "relu_": partial(_relu, inplace=True),
 }

@@ -5,8 +5,8 @@ paper. With the ImageNet stem, a depth selects one of the published four-stage n
 the number of blocks in each stage, overrides the depth with either stem.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor, nn
@@ -126,7 +126,7 @@ class Residual(nn.Module):
         return self.after(self.branch(x) + self.shortcut(x))
 
 
-@dataclasses.dataclass
+@dataclass
 class Slot:
     """The place of a block in its network, and its numbers of channels."""
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import Count, Share
-from toolkit.modeling.registry import MODEL_REGISTRY
 
+from ..registry import MODEL_REGISTRY
 from .blocks import (
     Classifier,
     Init,

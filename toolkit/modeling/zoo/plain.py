@@ -11,10 +11,10 @@ from typing import Literal
 from torch import Tensor, nn
 
 from toolkit.config import Count
-from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.whitening import PatchWhitening
 from toolkit.utils import Size
 
+from ..registry import MODEL_REGISTRY
+from ..whitening import PatchWhitening
 from .blocks import Classifier, Init, Layers, Stem, conv, he_init, norm_relu, optional_dropout
 
 

@@ -6,16 +6,16 @@ form (Hu et al., 2018), the wide ResNet (Zagoruyko and Komodakis, 2016) and Pyra
 2017).
 """
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Literal
 
 from torch import Tensor, nn
 
 from toolkit.config import Count, NonNegative
-from toolkit.modeling.registry import MODEL_REGISTRY
 
+from ..registry import MODEL_REGISTRY
 from .blocks import (
     Classifier,
     Init,
@@ -72,7 +72,7 @@ def resnet(
         ValueError: if `depth` does not fit the stem and the kind of block.
     """
     stages = Stages(depth, stem, blocks, bottleneck, width)
-    block = functools.partial(_block, pads=shortcut == "padding")
+    block = partial(_block, pads=shortcut == "padding")
     return stages.build(
         in_channels, num_classes, init, block, norm_relu(stages.width), lambda _: []
     )

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.config import Count
-from toolkit.modeling.registry import MODEL_REGISTRY
 
+from ..registry import MODEL_REGISTRY
 from .blocks import Classifier, Init, Residual, Slot, Stages, Stem, conv
 
 

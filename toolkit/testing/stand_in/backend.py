@@ -1,7 +1,7 @@
 """Registering the stand-in as a device of torch."""
 
-import contextlib
-import functools
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,17 +69,15 @@ class _Module(torch_compat.BackendModule):
     def synchronize(self, device: object = None) -> None:
         ledger.note_wait("synchronize")
 
-    def device(self, device: object) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def device(self, device: object) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 def install() -> None:
     torch_compat.register_backend(DEVICE_TYPE, _Module())
     for name in torch_compat.operator_names():
         if name.startswith("aten::") and kernels.needs_kernel(name):
-            _aten.impl(
-                name.removeprefix("aten::"), functools.partial(kernels.run, name), "PrivateUse1"
-            )
+            _aten.impl(name.removeprefix("aten::"), partial(kernels.run, name), "PrivateUse1")
     _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     _aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     for key in "PrivateUse1", "AutogradPrivateUse1":
@@ -87,7 +85,7 @@ def install() -> None:
     _others.fallback(_run_extension, "PrivateUse1")
     _others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _IN_HALF + _IN_FLOAT32:
-        _aten.impl(name, functools.partial(_run_autocast, name), "AutocastPrivateUse1")
+        _aten.impl(name, partial(_run_autocast, name), "AutocastPrivateUse1")
     # The backward pass then stays in the caller's thread, whose stack names the source line.
     torch.autograd.set_multithreading_enabled(False)
 

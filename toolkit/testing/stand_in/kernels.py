@@ -1,8 +1,8 @@
 """Running any of torch's operators for the stand-in, with the CPU's kernel."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,15 +53,15 @@ def run(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _kernel(full_name)(*args, **kwargs)
 
 
-@functools.cache
+@cache
 def _kernel(full_name: str) -> Callable[..., Any]:
     namespace, _, rest = full_name.partition("::")
     name, _, overload = rest.partition(".")
     operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     reshapes_in_place = torch.Tag.inplace_view in operator.tags and name != "resize_"
     if operator.is_view or reshapes_in_place or name in _RESHAPING:
-        return functools.partial(torch_compat.call_cpu_kernel, operator)
-    return functools.partial(_compute, operator, Rules(operator, full_name))
+        return partial(torch_compat.call_cpu_kernel, operator)
+    return partial(_compute, operator, Rules(operator, full_name))
 
 
 def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in arguments and not leaves_device(arguments):
         on_host["device"] = "cpu"
     draws = torch.Tag.nondeterministic_seeded in operator.tags
-    with _own_generator() if draws else contextlib.nullcontext(), torch_compat.below_autograd():
+    with _own_generator() if draws else nullcontext(), torch_compat.below_autograd():
         if rules.name == "copy_" and not isinstance(on_host["src"], Tensor):
             result = on_host["self"].fill_(on_host["src"])
         else:
@@ -100,7 +100,7 @@ def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
     return map_tensors(lift, result)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _own_generator() -> Iterator[None]:
     """Let the CPU's kernels draw from the stand-in's generator."""
     host_state = torch.get_rng_state()

@@ -1,15 +1,15 @@
 """What a GPU refuses, and what makes the host wait for one."""
 
-import collections
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from toolkit.testing.source_line import current_line
 from toolkit.utils import Settings, torch_compat
 from toolkit.utils.tree import tensors_in
 
+from ..source_line import current_line
 from .memory import DEVICE_TYPE, is_on_device
 
 COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -79,7 +79,7 @@ class Ledger:
     like_mps = False
 
     def __init__(self) -> None:
-        self.waits: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.waits: Counter[tuple[str, str]] = Counter()
 
     def note_wait(self, reason: str) -> None:
         self.waits[current_line(), reason] += 1

@@ -1,17 +1,17 @@
 """The dataset that every reader of annotations returns."""
 
-import collections
-import dataclasses
 import json
 import math
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
@@ -29,7 +29,7 @@ _ROUNDING = 1.0  # pixels by which a box may cross the image's edge without bein
 _STRAY_SHARE = 0.01  # Published datasets have a few faulty boxes. More suggest a wrong format.
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class Labelled:
     """One image file and its objects, as an annotation file describes them.
 
@@ -49,9 +49,9 @@ class Labelled:
     path: str
     image_id: int | str
     size: Size | None = None
-    objects: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
-    masks: dict[int, Any] = dataclasses.field(default_factory=dict)
-    keypoints: dict[int, list[float]] = dataclasses.field(default_factory=dict)
+    objects: list[tuple[float, ...]] = field(default_factory=list)
+    masks: dict[int, Any] = field(default_factory=dict)
+    keypoints: dict[int, list[float]] = field(default_factory=dict)
 
 
 class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
@@ -141,7 +141,7 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
             for image, size, turn in zip(images, sizes, turns, strict=True)
         )
         counts = torch.tensor([len(image.objects) for image in images])
-        self._starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        self._starts = nn.functional.pad(counts.cumsum(0), (1, 0))
         rows = (row for image in images for row in image.objects)
         self._objects = torch.from_numpy(np.fromiter(rows, np.dtype((np.float64, 8))))
         heights, widths = torch.tensor(upright).T
@@ -229,7 +229,7 @@ def _check_names(classes: Sequence[str], source: object) -> None:
     if "" in classes:
         raise UserError(f"A class of {source} has no name. Give it one.")
     spellings: dict[str, str] = {}
-    for name, count in collections.Counter(classes).items():
+    for name, count in Counter(classes).items():
         if count > 1:
             raise UserError(
                 f"{source} lists the class {name!r} twice. Classes are matched by name, so merge "

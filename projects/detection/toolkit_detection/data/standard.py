@@ -1,6 +1,6 @@
 """BCCD, COCO and the nuclei of the 2018 Data Science Bowl, under `DATASETS.ROOT`."""
 
-import functools
+from functools import partial
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, datasets_root
@@ -80,10 +80,10 @@ def nuclei(split: str, /, cfg: CfgNode) -> BoxFiles:
 
 
 for _split in "train", "val", "trainval", "test":
-    DATASET_REGISTRY.register(functools.partial(bccd, _split), name=f"bccd_{_split}")
+    DATASET_REGISTRY.register(partial(bccd, _split), name=f"bccd_{_split}")
 for _split in "train", "val":
     for _kind, _name in ("instances", "coco_2017"), ("person_keypoints", "keypoints_coco_2017"):
-        _reader = functools.partial(coco_2017, _kind, _split)
+        _reader = partial(coco_2017, _kind, _split)
         DATASET_REGISTRY.register(_reader, name=f"{_name}_{_split}")
 for _split in "train", "test":
-    DATASET_REGISTRY.register(functools.partial(nuclei, _split), name=f"nuclei_{_split}")
+    DATASET_REGISTRY.register(partial(nuclei, _split), name=f"nuclei_{_split}")

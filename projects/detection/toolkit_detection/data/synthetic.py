@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from toolkit.data import DATASET_REGISTRY
 
 
-@DATASET_REGISTRY.register(name="shapes")
+@DATASET_REGISTRY.register("shapes")
 class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
     """Generated images of up to three red discs and green blocks on noise.
 

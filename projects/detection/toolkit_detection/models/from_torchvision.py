@@ -1,11 +1,11 @@
 """torchvision's R-CNNs, RetinaNet and FCOS, on a feature pyramid over any backbone."""
 
-import dataclasses
-import functools
 import inspect
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ _REGION_CLASSES = re.compile(r"box_predictor|mask_fcn_logits")
 _DENSE_CLASSES = re.compile(r"classification_head\.(cls_logits|module_list\.\d+(\.1)?)\.\w+$")
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclass(kw_only=True)
 class _Detector:
     """The arguments that all these detectors take. A subclass adds its own, and its `parts`."""
 
@@ -51,7 +51,7 @@ class _Detector:
     def __init_subclass__(cls, name: str) -> None:
         """Register a function that takes the subclass's fields, and returns the model."""
 
-        @functools.wraps(dataclasses.dataclass(cls, kw_only=True), updated=())
+        @wraps(dataclass(cls, kw_only=True), updated=())
         def build(**fields: Any) -> nn.Module:
             return cls(**fields).build()
 

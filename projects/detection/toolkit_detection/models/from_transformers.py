@@ -25,7 +25,7 @@ _SEGMENTERS = {"maskformer", "mask2former"}
 _COARSEST_STRIDE = 32
 
 
-@MODEL_REGISTRY.register(name="hf_detector")
+@MODEL_REGISTRY.register("hf_detector")
 class TransformersDetector(nn.Module):
     """A detector or an instance segmenter of transformers, such as RT-DETR or Mask2Former.
 

@@ -1,7 +1,7 @@
 """Adapting a detector's weights to a different set of classes."""
 
-import collections
 import textwrap
+from collections import Counter
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -89,6 +89,6 @@ def published_facts(names: Mapping[int, str], shorter_side: int = 800) -> Info:
     COCO's detectors have rows for unused ids, which are all called `N/A`. Those stay, since they
     take part in a softmax, and are told apart by their ids.
     """
-    counts = collections.Counter(names.values())
+    counts = Counter(names.values())
     classes = [name if counts[name] == 1 else f"{name} {number}" for number, name in names.items()]
     return {"classes": classes, "category_ids": list(names), "shorter_side": shorter_side}

@@ -4,8 +4,8 @@ torchvision's CPU kernel works on one number at a time, and takes about four tim
 K regions, S cells on a side, C channels.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ class FastPooling(Shortcut):
 
     def switch(self, on: bool) -> None:
         for pool in self.pools:
-            pool.forward = functools.partial(_pool if on else MultiScaleRoIAlign.forward, pool)
+            pool.forward = partial(_pool if on else MultiScaleRoIAlign.forward, pool)
 
 
 def _pool(

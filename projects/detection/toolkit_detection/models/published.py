@@ -1,7 +1,7 @@
 """torchvision's detectors with their COCO weights, as `torchvision/maskrcnn_resnet50_fpn[.TAG]`."""
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
@@ -99,6 +99,6 @@ def published_detector(
 for _name in models.list_models(models.detection):
     for _tag, _weights in models.get_model_weights(_name).__members__.items():
         MODEL_REGISTRY.register(
-            functools.partial(published_detector, _name, _weights),
+            partial(published_detector, _name, _weights),
             name=f"torchvision/{_name}.{_tag}".removesuffix(".DEFAULT"),
         )

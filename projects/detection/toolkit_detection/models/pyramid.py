@@ -1,10 +1,10 @@
 """A feature pyramid on any image classifier, in the form that torchvision's detectors take."""
 
-import collections
-import contextlib
-import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Pyramid(nn.Module):
         in_channels: int = 3,
     ) -> None:
         super().__init__()
-        doubling = all(later == 2 * earlier for earlier, later in itertools.pairwise(strides))
+        doubling = all(later == 2 * earlier for earlier, later in pairwise(strides))
         if not (strides and strides[0] in (2, 4, 8, 16, 32) and doubling):
             raise ValueError(f"strides must be powers of two in a row, as [8, 16], not {strides}")
         self.strides = strides
@@ -129,7 +129,7 @@ def build_backbone(
             ) from error
     if spec.NAME.lower().startswith("timm/"):
         for options in _ANY_SIZE:
-            with contextlib.suppress(UserError, *_MISFIT):
+            with suppress(UserError, *_MISFIT):
                 arguments = {**spec.ARGS, "options": {**options, **spec.ARGS.get("options", {})}}
                 model = build({"NAME": spec.NAME, "ARGS": arguments})
                 return model, MapReader(model, strides, in_channels)
@@ -205,7 +205,7 @@ def _watch(
     model: nn.Module, images: Tensor, names: Iterable[str], note: Callable[[str, Tensor], None]
 ) -> None:
     """Run the model, and pass the name and the output of each named module to `note`."""
-    with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
+    with ExitStack() as hooks, suppress(_Enough):
         for name in names:
             module = model.get_submodule(name)
             hooks.enter_context(
@@ -229,7 +229,7 @@ def _last_maps(model: Any, probe: Tensor) -> dict[int, Any]:
 
     names = [n for n, each in model.named_modules() if not isinstance(each, nn.AdaptiveAvgPool2d)]
     _watch(model, probe, names, note)
-    calls = collections.Counter(name for name, _ in seen)
+    calls = Counter(name for name, _ in seen)
     seen.sort(key=lambda entry: -entry[0].count("."))  # The outermost modules come last.
     return {stride: name for name, stride in seen if calls[name] == 1}
 

@@ -1,8 +1,8 @@
 """The hourglass diffusion transformer (Crowson et al., 2024). Grids of tokens are (B, H, W, C)."""
 
-import itertools
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -249,7 +249,7 @@ class Hourglass(PatchNetwork):
         area = patch_size**2
         self.stem = nn.Linear((in_channels + condition_channels) * area, widths[0], bias=False)
         self.down = nn.ModuleList(stack(level, 0) for level in range(last + 1))
-        pairs = list(itertools.pairwise(widths))
+        pairs = list(pairwise(widths))
         self.merges = nn.ModuleList(
             nn.Linear(4 * fine, coarse, bias=False) for fine, coarse in pairs
         )

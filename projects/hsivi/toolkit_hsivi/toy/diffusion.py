@@ -16,7 +16,7 @@ from toolkit_diffusion import Condition, DiffusionTask
 from .points import ToyPoints
 
 
-@MODEL_REGISTRY.register(name="point_mlp")
+@MODEL_REGISTRY.register("point_mlp")
 class PointMlp(nn.Module):
     """A diffusion network for points, on random Fourier features of the point and noise level.
 
@@ -46,7 +46,7 @@ class PointMlp(nn.Module):
         return self.head(self.hidden(features))[:, :, None, None]
 
 
-@TASK_REGISTRY.register(name="toy_diffusion")
+@TASK_REGISTRY.register("toy_diffusion")
 class ToyDiffusionTask(DiffusionTask):
     """The diffusion task on a `toy_points` dataset."""
 

@@ -6,7 +6,7 @@ from ..teachers import TEACHER_REGISTRY, Teacher, alpha_bars
 from .points import GAUSSIAN_STD, gaussian_centres
 
 
-@TEACHER_REGISTRY.register(name="eight_gaussians")
+@TEACHER_REGISTRY.register("eight_gaussians")
 class MixtureTeacher(Teacher):
     """The exact noise prediction for the mixture of eight Gaussians, in closed form.
 

@@ -40,7 +40,7 @@ def _draw(distribution: str, count: int) -> Tensor:
     return 2 * (moons + 0.1 * torch.randn(count, 2)) - torch.tensor([1, 0.2])
 
 
-@DATASET_REGISTRY.register(name="toy_points")
+@DATASET_REGISTRY.register("toy_points")
 class ToyPoints(Dataset):
     """Points in the plane from a toy distribution, each shaped (2, 1, 1) like a one-pixel image.
 
@@ -87,7 +87,7 @@ def _shares(points: Tensor) -> Tensor:
     return torch.cat([inside.flatten(), len(points) - inside.sum()[None]]) / len(points)
 
 
-@EVALUATOR_REGISTRY.register(name="jensen_shannon")
+@EVALUATOR_REGISTRY.register("jensen_shannon")
 class JensenShannonEvaluator(GatheringEvaluator):
     """The Jensen–Shannon divergence between samples and a `toy_points` dataset.
 

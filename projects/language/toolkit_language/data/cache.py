@@ -1,12 +1,12 @@
 """The token cache. Each file is written once, and named by a digest of all its inputs."""
 
 import array
-import collections
-import itertools
 import json
 import mmap
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,7 +44,7 @@ def in_batches(
     encode: Callable[[list[Any]], list[Encoded]], entries: Iterator[Entry]
 ) -> Iterator[tuple[Entry, list[Encoded]]]:
     """Yield each entry with the results for its texts. A tokenizer encodes a batch in parallel."""
-    while batch := list(itertools.islice(entries, _ENTRIES_AT_ONCE)):
+    while batch := list(islice(entries, _ENTRIES_AT_ONCE)):
         results = iter(encode([text for entry in batch for text in entry.texts]))
         for entry in batch:
             yield entry, [next(results) for _ in entry.texts]
@@ -127,13 +127,13 @@ class Tokens:
             with np.load(self.path.with_suffix(".npz")) as index:
                 self._offsets, self.entries = index["offsets"], index["entries"]
                 counts, self._firsts = json.loads(index["notes"].item())
-            self.counts, self.lengths = collections.Counter(counts), np.diff(self._offsets) // 2
+            self.counts, self.lengths = Counter(counts), np.diff(self._offsets) // 2
             return self.path.stat().st_size == self._offsets[-1] * self._dtype.itemsize
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return False
 
     def _write(self, sources: list[Source], tokenized: Iterable[Tokenized], unknown: int) -> None:
-        counts: collections.Counter[str] = collections.Counter()
+        counts: Counter[str] = Counter()
         offsets = array.array("q", [0])
         entries = array.array("q")
         firsts = {}

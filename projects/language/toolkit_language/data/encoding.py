@@ -1,7 +1,7 @@
 """A run's choice of tokenizer and maximum length."""
 
-import functools
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,11 @@ class Encoding:
                 "Lower it."
             )
 
-    @functools.cached_property
+    @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)
 
-    @functools.cached_property
+    @cached_property
     def _pair_backend(self) -> Any:
         backend = self.tokenizer.backend()
         backend.enable_truncation(self.max_length)

@@ -3,8 +3,8 @@
 Each text is tokenized whole, as in use, and its scored tokens are found by their offsets.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -175,7 +175,7 @@ def _holds_documents(cfg: CfgNode, source: Source) -> bool:
     has_responses = cfg.TEXT.PROMPT_COLUMN or cfg.TEXT.RESPONSE_COLUMN
     if has_responses or cfg.TEXT.COLUMN:
         return not has_responses
-    first = read_table([record for _, record in itertools.islice(source.table.rows(), 1)])
+    first = read_table([record for _, record in islice(source.table.rows(), 1)])
     prompt = first.find(*PROMPTS)
     response = first.find(*RESPONSES)
     if first.find(*CONVERSATIONS) or (prompt and response):

@@ -1,9 +1,9 @@
 """Reading records of prompts and responses, of conversations, and of preferences."""
 
-import itertools
 import json
 import operator
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from toolkit.config import CfgNode
@@ -65,7 +65,7 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
         is_repeated = count == 2 and "assistant" not in starts
         if is_repeated or not (columns[0] or whole):
             are_equal = map(operator.eq, responses[0][:-1], responses[1][:-1])
-            shared = sum(itertools.takewhile(bool, are_equal))
+            shared = sum(takewhile(bool, are_equal))
             prompt = responses[0][:shared]
             responses = [each[shared:] for each in responses]
         if system and record.get(system) and not is_repeated:

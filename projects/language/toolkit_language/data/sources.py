@@ -1,10 +1,10 @@
 """Where text comes from: files of running text, tables of records, and a plugin's datasets."""
 
-import dataclasses
 import hashlib
 import io
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from toolkit.data import LABEL_NAMES, find_files
@@ -18,7 +18,7 @@ BLOCK = 2**15
 """Running text is read at most this many characters at a time."""
 
 
-@dataclasses.dataclass
+@dataclass
 class Source:
     """Either a table of records, or one continuous document, which is called running text.
 

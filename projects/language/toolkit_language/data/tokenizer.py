@@ -1,8 +1,8 @@
 """Tokenizers whose whole state is plain data, so that a checkpoint can hold it."""
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -115,7 +115,7 @@ class Characters(Tokenizer):
         state = state or {"characters": characters, "has_end": has_end}
         self._describe(state, special, _numbered([*characters, *special.values()]))
 
-    @functools.cached_property
+    @cached_property
     def _table(self) -> np.ndarray:
         table = np.full(0x110000, -1, np.int32)
         table[list(map(ord, self._characters))] = range(len(self._characters))

@@ -60,7 +60,7 @@ class TiedHead(nn.Module):
         return functional.linear(x, self.weight)
 
 
-@MODEL_REGISTRY.register(name="gpt")
+@MODEL_REGISTRY.register("gpt")
 class GPT(nn.Module):
     """A small causal transformer in the layout of GPT-2, without biases.
 

@@ -1,7 +1,7 @@
 """LoRA (Hu et al., 2021, arXiv:2106.09685) through peft, with checkpoints that omit the base."""
 
-import functools
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -65,7 +65,7 @@ def add_adapters(model: Any, settings: CfgNode, info: Info, new: Collection[str]
         parameter.requires_grad_(True)
     every = adapted.named_parameters(remove_duplicate=False)
     base = {name for name, parameter in every if not parameter.requires_grad}
-    adapted.register_state_dict_post_hook(functools.partial(_leave_out, base))
+    adapted.register_state_dict_post_hook(partial(_leave_out, base))
     return adapted
 
 

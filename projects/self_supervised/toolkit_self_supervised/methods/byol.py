@@ -20,7 +20,7 @@ def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
     return mean_over_pairs(2 - 2 * torch.einsum("vnd,wnd->vwn", predictions, targets))
 
 
-@TASK_REGISTRY.register(name="byol")
+@TASK_REGISTRY.register("byol")
 class Byol(SelfSupervisedTask):
     """BYOL: learns to predict a teacher's embedding of another view of the same image.
 

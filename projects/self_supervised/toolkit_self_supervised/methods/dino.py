@@ -35,7 +35,7 @@ def cross_entropy(student: Tensor, teacher: Tensor) -> Tensor:
     return mean_over_pairs(-products)
 
 
-@TASK_REGISTRY.register(name="dino")
+@TASK_REGISTRY.register("dino")
 class Dino(SelfSupervisedTask):
     """DINO: learns to match a teacher's distribution over prototypes for another view.
 

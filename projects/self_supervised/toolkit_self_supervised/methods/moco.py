@@ -36,7 +36,7 @@ def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -
     return mean_over_pairs(F.softplus(negative[:, None] - positive))
 
 
-@TASK_REGISTRY.register(name="moco")
+@TASK_REGISTRY.register("moco")
 class Moco(SelfSupervisedTask):
     """MoCo: learns to pick out a teacher's key for the same image from a queue of older keys.
 

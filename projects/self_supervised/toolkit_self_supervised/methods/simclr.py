@@ -29,7 +29,7 @@ def nt_xent(embeddings: Tensor, rows: range, temperature: float) -> Tensor:
     return mean_over_pairs(totals[:, None] - same_image)
 
 
-@TASK_REGISTRY.register(name="simclr")
+@TASK_REGISTRY.register("simclr")
 class Simclr(SelfSupervisedTask):
     """SimCLR: learns to pick out an image's other views from the rest of the batch.
 

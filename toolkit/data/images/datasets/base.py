@@ -9,10 +9,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data.images.decoding import ImageFile, ImageLike, read_image
 from toolkit.data.index import PackedStrings, locate
 from toolkit.data.subsets import Joined, Renumbered, Selected
 from toolkit.utils import Settings, StrPath, UserError
+
+from ..decoding import ImageFile, ImageLike, read_image
 
 #: The label of an unlabelled image. A dataset of such images has no `classes`.
 UNLABELLED = -1

@@ -8,13 +8,13 @@ import numpy as np
 
 from toolkit.config import CfgNode, build_component
 from toolkit.data.files import find_folder, similar
-from toolkit.data.images.decoding import FILE_EXTENSIONS, ImageFile
 from toolkit.data.index import SMALL_BYTES, SMALL_FILE_COUNT, index_of
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind
 from toolkit.utils import UserError, file_io
 
+from ..decoding import FILE_EXTENSIONS, ImageFile
 from .base import ImageFiles, is_plain
 from .folder import read_folder
 from .manifest import is_manifest, read_manifest

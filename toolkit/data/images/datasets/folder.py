@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from toolkit.data.files import SPLIT_FOLDERS, composed, walk
-from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
 from toolkit.utils import StrPath, UserError, file_io
 
+from ..decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
 from .base import ImageFiles
 
 # Formats of images are too many to list, so the files that are known to be something else are

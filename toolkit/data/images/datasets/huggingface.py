@@ -1,22 +1,22 @@
 """Hugging Face image datasets, from the hub or a folder."""
 
-import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
-from toolkit.data.images.decoding import ImageFile, UnreadableImageError, read_mask
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind, read_targets, usual_columns
 from toolkit.utils import UserError, require
 from toolkit.utils.tables import Table, read_table
 
+from ..decoding import ImageFile, UnreadableImageError, read_mask
 from .base import UNLABELLED
 from .screening import screen_images
 
@@ -186,7 +186,7 @@ class HuggingFaceImages(Dataset):
         where += ", the mask"
         return image, read_mask(where, _read(cells[1], where)).astype(np.int64)
 
-    @functools.cached_property
+    @cached_property
     def fingerprint(self) -> str:
         """A digest of the classes, every file's size, and the files of 1,000 evenly spaced rows.
 

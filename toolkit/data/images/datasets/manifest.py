@@ -1,26 +1,26 @@
 """Manifests: tables with a row for each image, with its class, its numbers or its labels."""
 
-import contextlib
-import dataclasses
-import functools
 import hashlib
 import math
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from toolkit.config import CfgNode, build_component, reads
-from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS
 from toolkit.data.index import PackedStrings
 from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
 from toolkit.utils import Registry, UserError, logger
 from toolkit.utils.tables import TABLE_SUFFIXES, Table, read_table
 
+from ..decoding import ARRAY_EXTENSION, FILE_EXTENSIONS
 from .base import ImageFiles
 from .vectors import FilesWithVectors
 
@@ -29,7 +29,7 @@ _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "im
 _ID_NAMES = ("imagename", "imageid", "imgid", "fileid", "fname", "id", "idcode")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Manifest:
     """The options for reading a table of images. They are the `ARGS` of its `DATASETS` entry.
 
@@ -187,7 +187,7 @@ def _locate(
     usual = {os.path.abspath(beside / name) for name in names}
     folder = str(images or beside)
     is_settled = bool(images)
-    extensions_in = functools.lru_cache(1024)(_extensions_in)
+    extensions_in = lru_cache(1024)(_extensions_in)
 
     def matches(folder: str, written: str) -> list[str]:
         for path in _spellings(folder, written):
@@ -236,7 +236,7 @@ def _spellings(folder: str, written: str) -> Iterator[str]:
 
 def _extensions_in(folder: str) -> list[str]:
     """List the image extensions that occur in `folder`, as they are spelt there."""
-    with contextlib.suppress(OSError, ValueError), os.scandir(folder) as entries:
+    with suppress(OSError, ValueError), os.scandir(folder) as entries:
         suffixes = {os.path.splitext(entry.name)[1] for entry in entries}
         return sorted(suffix for suffix in suffixes if suffix.lower() in FILE_EXTENSIONS)
     return []

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from toolkit.data.images.decoding import UnreadableImageError
 from toolkit.utils import UserError, log_caveat
+
+from ..decoding import UnreadableImageError
 
 SKIP_HINT = "Replace or remove such files, or set DATASETS.SKIP_UNREADABLE true."
 

@@ -1,6 +1,5 @@
 """The standard datasets: where they are kept, how they are downloaded, and their formats."""
 
-import contextlib
 import gzip
 import math
 import os
@@ -9,6 +8,7 @@ import shutil
 import struct
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ def download_files(
         file_io.download([f"{mirror}/{name}"] if mirror else urls, folder / name, checksum, cure)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield

@@ -14,9 +14,10 @@ from toolkit.config import CfgNode, build_component
 from toolkit.config.components import look_up
 from toolkit.config.keys import find_key
 from toolkit.config.plugins import plugin_that_offers
-from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import Registry, UserError, did_you_mean
 from toolkit.utils.registry import owner
+
+from ..spec import ImageSpec
 
 
 class BatchTransform:

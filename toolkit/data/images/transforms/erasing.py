@@ -8,9 +8,9 @@ from torch import Tensor
 
 from toolkit.config import Count, NonNegative, Share
 from toolkit.config.limits import Limits
-from toolkit.data.images.ops import size_of
 from toolkit.utils.tree import to_device
 
+from ..ops import size_of
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval, integers
 
 
@@ -23,7 +23,7 @@ def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) 
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-@TRANSFORM_REGISTRY.register(name="cutout")
+@TRANSFORM_REGISTRY.register("cutout")
 @dataclass
 class Cutout(BatchTransform):
     """Fill a square with one value (DeVries and Taylor, 2017).
@@ -56,7 +56,7 @@ class Cutout(BatchTransform):
         return images.masked_fill_(_box_masks(images, top, left, length, length), self.fill)
 
 
-@TRANSFORM_REGISTRY.register(name="dual_cutout")
+@TRANSFORM_REGISTRY.register("dual_cutout")
 @dataclass
 class DualCutout(Cutout):
     """Make two Cutout views of each image, and train their logits to agree.
@@ -81,7 +81,7 @@ class DualCutout(Cutout):
         return torch.cat([cut(images.clone(), half) for half in draws.chunk(2, dim=1)], dim=1)
 
 
-@TRANSFORM_REGISTRY.register(name="random_erasing")
+@TRANSFORM_REGISTRY.register("random_erasing")
 @dataclass
 class RandomErasing(BatchTransform):
     """Fill a box of random area and aspect ratio with one value (Zhong et al., 2017).

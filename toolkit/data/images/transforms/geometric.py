@@ -11,16 +11,16 @@ from torch import Tensor
 
 from toolkit.config import Share
 from toolkit.config.limits import Limits
-from toolkit.data.images.ops import size_of, to_nchw, to_nhwc
 from toolkit.utils import Size, seeding
 from toolkit.utils.tree import to_device
 
+from ..ops import size_of, to_nchw, to_nhwc
 from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, integers
 
 _SCATTERING_FACTOR = 0x9E3779B97F4A7C15  # 2^64 divided by the golden ratio
 
 
-@TRANSFORM_REGISTRY.register(name="random_crop")
+@TRANSFORM_REGISTRY.register("random_crop")
 @dataclass
 class RandomCrop(BatchTransform):
     """Pad every side, then take a random window of the original size.
@@ -68,7 +68,7 @@ class RandomCrop(BatchTransform):
         return to_nchw(runs.index_select(0, starts.flatten()).view(n, h, w, c))
 
 
-@TRANSFORM_REGISTRY.register(name="horizontal_flip")
+@TRANSFORM_REGISTRY.register("horizontal_flip")
 @dataclass
 class HorizontalFlip(BatchTransform):
     """Mirror left and right with probability `p`.
@@ -97,7 +97,7 @@ class HorizontalFlip(BatchTransform):
         return self(masks[:, None], draws)[:, 0]
 
 
-@TRANSFORM_REGISTRY.register(name="alternating_flip")
+@TRANSFORM_REGISTRY.register("alternating_flip")
 class AlternatingFlip(HorizontalFlip):
     """Mirror each image in every second epoch; a random half of the images start mirrored.
 
@@ -118,7 +118,7 @@ class AlternatingFlip(HorizontalFlip):
         return torch.from_numpy(side / 2)[:, None]
 
 
-@TRANSFORM_REGISTRY.register(name="random_resized_crop")
+@TRANSFORM_REGISTRY.register("random_resized_crop")
 @dataclass
 class RandomResizedCrop(BatchTransform):
     """Cut out a box of random area and aspect ratio, and resize it to the input size.

@@ -11,8 +11,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from toolkit.config import Positive, Share
-from toolkit.data.images.ops import size_of
 
+from ..ops import size_of
 from .base import TRANSFORM_REGISTRY, BatchMix
 
 
@@ -20,7 +20,7 @@ def _partners(images: Tensor, rng: Generator) -> Tensor:
     return torch.from_numpy(rng.permutation(len(images))).to(images.device, non_blocking=True)
 
 
-@TRANSFORM_REGISTRY.register(name="mixup")
+@TRANSFORM_REGISTRY.register("mixup")
 @dataclass
 class Mixup(BatchMix):
     """Blend each image with another (Zhang et al., 2018).
@@ -41,7 +41,7 @@ class Mixup(BatchMix):
         return images.lerp(images[partners], share), targets.lerp(targets[partners], share)
 
 
-@TRANSFORM_REGISTRY.register(name="cutmix")
+@TRANSFORM_REGISTRY.register("cutmix")
 @dataclass
 class CutMix(BatchMix):
     """Paste a box from another image (Yun et al., 2019).
@@ -74,7 +74,7 @@ def _clipped_span(extent: int, fraction: float, rng: Generator) -> slice:
     return slice(round(max(centre - half, 0)), round(min(centre + half, extent)))
 
 
-@TRANSFORM_REGISTRY.register(name="ricap")
+@TRANSFORM_REGISTRY.register("ricap")
 @dataclass
 class Ricap(BatchMix):
     """Patch together crops of four images (Takahashi et al., 2018).

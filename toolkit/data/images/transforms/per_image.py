@@ -8,9 +8,9 @@ and may be used on a dataset with masks.
 import torch
 from torch import Tensor
 
-from toolkit.data.images.decoding import to_tensor
 from toolkit.utils import UserError
 
+from ..decoding import to_tensor
 from .base import Transform
 
 # This marks the pixels that come from the original mask. No transform uses it as a fill value.

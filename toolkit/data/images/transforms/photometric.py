@@ -13,10 +13,10 @@ from torch import Tensor
 
 from toolkit.config import NonNegative, Share
 from toolkit.config.limits import Limits
-from toolkit.data.images.ops import to_channels, to_nchw, to_nhwc
 from toolkit.utils import UserError
 from toolkit.utils.tree import to_device
 
+from ..ops import to_channels, to_nchw, to_nhwc
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval
 
 
@@ -47,7 +47,7 @@ class _Photometric(BatchTransform):
         raise NotImplementedError
 
 
-@TRANSFORM_REGISTRY.register(name="color_jitter")
+@TRANSFORM_REGISTRY.register("color_jitter")
 @dataclass
 class ColorJitter(_Photometric):
     """With probability `p`, change brightness, contrast, saturation and hue in a random order.
@@ -101,7 +101,7 @@ class ColorJitter(_Photometric):
         return images
 
 
-@TRANSFORM_REGISTRY.register(name="random_grayscale")
+@TRANSFORM_REGISTRY.register("random_grayscale")
 @dataclass
 class RandomGrayscale(_Photometric):
     """With probability `p`, turn an image grey.
@@ -119,7 +119,7 @@ class RandomGrayscale(_Photometric):
         return _grey(images).expand_as(images).contiguous()
 
 
-@TRANSFORM_REGISTRY.register(name="gaussian_blur")
+@TRANSFORM_REGISTRY.register("gaussian_blur")
 @dataclass
 class GaussianBlur(_Photometric):
     """With probability `p`, blur an image with a Gaussian of random width.
@@ -155,7 +155,7 @@ class GaussianBlur(_Photometric):
         return bands.reshape(n, c, h, w).clamp_(0, 1)
 
 
-@TRANSFORM_REGISTRY.register(name="random_solarize")
+@TRANSFORM_REGISTRY.register("random_solarize")
 @dataclass
 class RandomSolarize(_Photometric):
     """With probability `p`, invert the values at or above `threshold`.

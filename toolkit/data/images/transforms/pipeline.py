@@ -1,7 +1,7 @@
 """Running a list of augmentations in order, with each one at the stage where it costs least."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.data.images import ops
-from toolkit.data.images.decoding import ImageFile
-from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import Size, UserError, seeding
 
+from ..decoding import ImageFile
+from ..spec import ImageSpec
 from . import per_image
 from .base import BatchMix, BatchTransform, Transform
 from .erasing import DualCutout
@@ -27,7 +27,7 @@ _Step = tuple[Any, slice]
 _FLIPS = (HorizontalFlip, AlternatingFlip)
 
 
-@dataclasses.dataclass
+@dataclass
 class Pipeline:
     """Divides a list of transforms into three consecutive stages. It holds no state.
 
