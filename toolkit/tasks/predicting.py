@@ -1,6 +1,6 @@
 """Predictions for image files, from any task that has `preprocess(image)` and `predict(batch)`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,28 +28,35 @@ def is_image_classifier(task: Any) -> bool:
     )
 
 
-def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
-    """Return the task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
-    outputs: Tensor = task.predict(torch.stack(list(inputs)).to(device_of(task)))
-    if getattr(outputs, "shape", None) != (len(inputs), width):
+def output_names(task: Any) -> list[str]:
+    return list(task.info.get("classes") or task.info["targets"])
+
+
+def predict_batch(task: Any, images: Tensor) -> Tensor:
+    """Return a value for each of the task's classes or targets, as (N, K) on the CPU."""
+    outputs: Tensor = task.predict(images.to(device_of(task)))
+    if getattr(outputs, "shape", None) != (len(images), len(output_names(task))):
         raise cannot_predict(task)
     return outputs.float().cpu()
 
 
 def predict_files(
-    task: Any, request: PredictionRequest, names: Sequence[str], *flags: str
+    task: Any,
+    request: PredictionRequest,
+    *flags: str,
+    predict: Callable[[Any, Tensor], Tensor] = predict_batch,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the path of each image in `request`, with its row of the task's outputs.
+    """Yield the path of each image in `request`, with its row of `predict(task, images)`.
 
-    `names` are those of the outputs, and `flags` those of the command that the task understands.
-    For output to the terminal, the paths are padded to the same width.
+    `flags` are those of the command that the task understands. For output to the terminal, the
+    paths are padded to the same width.
     """
     request.refuse_all_but(*flags)
-    paths = [path for path, _ in named_images(request.inputs)]
-    column = 0 if request.output else min(max(map(len, paths)), _WIDEST)
-    for batch in request.batches(paths, task.preprocess):
-        outputs = predict_batch(task, [image for _, image in batch], len(names))
-        for (path, _), row in zip(batch, outputs, strict=True):
+    files = [path for path, _ in named_images(request.inputs)]
+    column = 0 if request.output else min(max(map(len, files)), _WIDEST)
+    for batch in request.batches(files, task.preprocess):
+        paths, images = zip(*batch, strict=True)
+        for path, row in zip(paths, predict(task, torch.stack(images)), strict=True):
             yield path.ljust(column), row
 
 
@@ -57,10 +64,8 @@ def write_classes(task: Any, request: PredictionRequest) -> None:
     """Write the likeliest classes of each image."""
     if not is_image_classifier(task):
         raise cannot_predict(task)
-
-    classes = task.info["classes"]
-    rows = (([path], row) for path, row in predict_files(task, request, classes, "top"))
-    write_top_classes(request, ["path"], rows, classes)
+    rows = (([path], row) for path, row in predict_files(task, request, "top"))
+    write_top_classes(request, ["path"], rows, task.info["classes"])
 
 
 def write_top_classes(

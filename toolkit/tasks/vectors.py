@@ -230,7 +230,7 @@ class RegressionTask(VectorTask):
         def describe(row: Sequence[Any]) -> str:
             return f"{row[0]}  " + ", ".join(map("{} {:.7g}".format, names, row[1:]))
 
-        rows = ([path, *row.numpy()] for path, row in predict_files(self, request, names))
+        rows = ([path, *row.numpy()] for path, row in predict_files(self, request))
         request.write_rows(["path", *names], rows, describe)
 
 
@@ -289,7 +289,7 @@ class MultilabelTask(VectorTask):
 
         rows = (
             [path, joined_labels(names, row > THRESHOLD), *row.numpy()]
-            for path, row in predict_files(self, request, names)
+            for path, row in predict_files(self, request)
         )
         request.write_rows(["path", "labels", *names], rows, describe)
 

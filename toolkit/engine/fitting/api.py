@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -247,8 +246,8 @@ def predict(
                         f"The model {failure_on(batch, error)} Give it data like that of its "
                         "training, with one row for each sample."
                     ) from error
-        parts = [own] if is_stream else comm.all_gather(own)
-        outputs, sizes = zip(*chain(*parts), strict=True)
+        parts = own if is_stream else comm.all_gather_items(own)
+        outputs, sizes = zip(*parts, strict=True)
         return join_outputs(outputs, sizes)
 
 

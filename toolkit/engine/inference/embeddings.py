@@ -1,7 +1,7 @@
 """`toolkit predict --embeddings`: a vector of features for each input."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.data import named_images
 from toolkit.modeling import forward_features
 from toolkit.tasks import Task
+from toolkit.tasks.predicting import predict_files
 from toolkit.utils import PredictionRequest, UserError, file_io
 from toolkit.utils.device import device_of
 
@@ -34,11 +34,12 @@ def write_embeddings(task: Task, request: PredictionRequest) -> None:
         UserError: if the task does not turn an input into one vector, or no input can be read.
     """
     request.refuse_all_but()
-    column = "path"
-    found = _embed_images(task, request)
     if embed_inputs := getattr(task, "embed_inputs", None):
-        column = "input"
-        found = embed_inputs(request)
+        column, found = "input", embed_inputs(request)
+    elif hasattr(task, "preprocess") and (hasattr(task, "embed") or hasattr(task, "predict")):
+        column, found = "path", predict_files(task, request, predict=_embed)
+    else:
+        raise _cannot_embed(task)
     first = next(found, None)
     if not first:
         raise UserError("No input could be read, so nothing was written.")
@@ -57,27 +58,25 @@ def write_embeddings(task: Task, request: PredictionRequest) -> None:
         request.write_rows(columns, ([name, *row.tolist()] for name, row in pairs), _describe)
 
 
-def _embed_images(task: Any, request: PredictionRequest) -> Iterator[tuple[str, Tensor]]:
-    refusal = UserError(
+def _cannot_embed(task: Task) -> UserError:
+    return UserError(
         f"--embeddings needs a task that turns an input into one vector, and {task.cfg.TASK.NAME} "
         "does not. A task of your own can define preprocess(image) and embed(images), or "
         "embed_inputs(request)."
     )
-    if not (hasattr(task, "preprocess") and (hasattr(task, "embed") or hasattr(task, "predict"))):
-        raise refusal
-    files = [path for path, _ in named_images(request.inputs)]
-    for batch in request.batches(files, task.preprocess):
-        paths, inputs = zip(*batch, strict=True)
-        images = torch.stack(inputs).to(device_of(task))
-        if hasattr(task, "embed"):
-            features = task.embed(images)
-        else:
-            features = task.inference((images, None))
-            if getattr(features, "shape", None) == (len(images), task.info.get("num_classes")):
-                features = forward_features(task.model, images).embedding
-        if getattr(features, "ndim", 0) != 2:
-            raise refusal
-        yield from zip(paths, features.cpu(), strict=True)
+
+
+def _embed(task: Any, images: Tensor) -> Tensor:
+    images = images.to(device_of(task))
+    if hasattr(task, "embed"):
+        features = task.embed(images)
+    else:
+        features = task.inference((images, None))
+        if getattr(features, "shape", None) == (len(images), task.info.get("num_classes")):
+            features = forward_features(task.model, images).embedding
+    if getattr(features, "ndim", 0) != 2:
+        raise _cannot_embed(task)
+    return features.cpu()
 
 
 def _describe(row: Sequence[Any]) -> str:

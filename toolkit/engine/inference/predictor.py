@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.tasks.predicting import cannot_predict, is_image_classifier, predict_batch
+from toolkit.tasks.predicting import (
+    cannot_predict,
+    is_image_classifier,
+    output_names,
+    predict_batch,
+)
 from toolkit.utils import StrPath, UserError
 
 from .loading import load_task
@@ -83,7 +88,7 @@ class DefaultPredictor:
         self.task: Any = load_task(checkpoint, plugins, overrides)
         if not (is_image_classifier(self.task) or hasattr(self.task, "interpret")):
             raise cannot_predict(self.task)
-        self.classes: list[str] = list(self.task.info.get("classes") or self.task.info["targets"])
+        self.classes = output_names(self.task)
 
     def __call__(self, images: Any) -> Any:
         """Predict for one image or for several.
@@ -112,7 +117,7 @@ class DefaultPredictor:
         """
         inputs = map(self.preprocess, images)
         while batch := list(islice(inputs, self.batch_size)):
-            for row in predict_batch(self.task, batch, len(self.classes)):
+            for row in predict_batch(self.task, torch.stack(batch)):
                 if hasattr(self.task, "interpret"):
                     yield self.task.interpret(row)
                 else:
