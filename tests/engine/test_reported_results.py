@@ -198,19 +198,13 @@ def test_weights_that_were_replaced_in_place_are_refused(train, tmp_path, form, 
     assert RunFolder(train("run", *opts)).results() == results
 
 
-@pytest.mark.parametrize("size", [23, 16, 200], ids=["the same", "the most", "a superset"])
-def test_validation_on_the_test_data_is_refused(train, tmp_path, size):
-    with pytest.raises(UserError, match="have the same samples"):
-        train("run", "DATASETS.VAL", f"{{NAME: toy_points_test, ARGS: {{size: {size}}}}}")
-    assert not RunFolder(tmp_path / "run").has_checkpoint()
+@pytest.mark.parametrize(("size", "shared"), [(23, 23), (16, 16), (8, 8), (200, 23)])
+def test_validation_on_the_test_data_is_warned_of(train, caplog, size, shared):
+    train("run", "DATASETS.VAL", f"{{NAME: toy_points_test, ARGS: {{size: {size}}}}}")
+    assert f"have the same samples, {shared} in all" in caplog.text
 
 
-def test_validation_on_a_small_part_of_the_test_data_is_warned_of(train, caplog):
-    train("run", "DATASETS.VAL", "{NAME: toy_points_test, ARGS: {size: 8}}")
-    assert "have the same samples, 8 in all" in caplog.text
-
-
-def test_fit_refuses_a_copy_of_the_test_data_but_not_a_few_common_samples(tmp_path):
+def test_fit_warns_of_a_copy_of_the_test_data_but_not_of_a_few_common_samples(tmp_path, caplog):
     inputs = torch.randn(100, 3, generator=torch.Generator().manual_seed(0))
 
     def run(name, val, test):
@@ -218,9 +212,10 @@ def test_fit_refuses_a_copy_of_the_test_data_but_not_a_few_common_samples(tmp_pa
         options = {"loss": "mse", "epochs": 1, "batch_size": 8, "output_dir": tmp_path / name}
         return fit(torch.nn.Linear(3, 1), train, val=val, test=test, **options)
 
-    with pytest.raises(UserError, match="have the same samples"):
-        run("shuffled", range(40, 70), range(69, 39, -1))
     assert run("few", range(40, 70), range(67, 100))["test"]["num_samples"] == 33
+    assert "have the same samples" not in caplog.text
+    run("shuffled", range(40, 70), range(69, 39, -1))
+    assert "have the same samples, 30 in all" in caplog.text
 
 
 @pytest.mark.parametrize("opts", [[], EARLY_BEST], ids=["last", "best"])

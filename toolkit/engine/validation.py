@@ -253,7 +253,9 @@ class Validation:
 
 
 def _compare_samples(val: Datasets, test: Datasets) -> None:
-    """Refuse a test set that mostly consists of validation data, and warn of the reverse.
+    """Warn if a validation set and a test set are mostly the same samples.
+
+    That may be meant, as on ImageNet, whose published scores are those of its validation set.
 
     A few common samples are accepted, because published splits have some. So is held-out data,
     because the results say how much of a test set comes from the training data.
@@ -262,12 +264,12 @@ def _compare_samples(val: Datasets, test: Datasets) -> None:
         both = val[val_name], test[test_name]
         val_ids, test_ids = (list(filter(None, sample_ids(each)[0])) for each in both)
         shared = len(set(val_ids) & set(test_ids))
-        text = f"DATASETS.VAL: {val_name} and DATASETS.TEST: {test_name} have the same samples"
         # Repeated samples count once, so that few possible inputs do not look like an overlap.
-        if shared and (val_ids == test_ids or 2 * shared > len(test_ids)):
-            raise UserError(
-                f"{text}, so the test data would choose the best weights. Remove one of the two, "
-                "or validate on a part of the training data with DATASETS.VAL_FRACTION."
+        if shared and (val_ids == test_ids or 2 * shared > min(len(val_ids), len(test_ids))):
+            log_caveat(
+                "DATASETS.VAL: %s and DATASETS.TEST: %s have the same samples, %d in all, which "
+                "choose the weights. For an independent test, validate on DATASETS.VAL_FRACTION.",
+                val_name,
+                test_name,
+                shared,
             )
-        if 2 * shared > len(val_ids):
-            log_caveat("%s, %d in all, which choose the weights.", text, shared)
