@@ -327,11 +327,6 @@ _register(
     f"Fashion-MNIST, which has 60,000 + 10,000 garments, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
 )
 _register(
-    "fashion_mnist_sample",
-    lambda cfg, train: FASHION_MNIST.read(SAMPLE_FOLDER, train),
-    "the 6,000 + 2,000 images of Fashion-MNIST (Zalando Research) in the toolkit.",
-)
-_register(
     "mnist",
     _IdxDataset("mnist", "MNIST", list("0123456789"), 0.1307, 0.3081).load,
     f"MNIST, which has 60,000 + 10,000 handwritten digits, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
@@ -341,6 +336,19 @@ _register(
     _IdxDataset("kmnist", "KMNIST", _SYLLABLES, 0.1904, 0.3475).load,
     f"KMNIST, which has 60,000 + 10,000 Japanese characters, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
 )
+
+
+@DATASET_REGISTRY.register()
+def fashion_mnist_sample_train() -> ResidentImages:
+    """The 6,000 training images of Fashion-MNIST (Zalando Research) that ship with the toolkit."""
+    return FASHION_MNIST.read(SAMPLE_FOLDER, train=True)
+
+
+@DATASET_REGISTRY.register()
+def fashion_mnist_sample_test() -> ResidentImages:
+    """The 2,000 test images of Fashion-MNIST (Zalando Research) that ship with the toolkit."""
+    return FASHION_MNIST.read(SAMPLE_FOLDER, train=False)
+
 
 # ImageNet, as class folders that the user provides
 
