@@ -1,7 +1,9 @@
 """The task and the commands, through the real trainer."""
 
 import json
+import runpy
 import shutil
+import sys
 
 import av
 import numpy as np
@@ -281,6 +283,15 @@ def test_a_converted_checkpoint_is_a_base(run, configure, tmp_path):
 
     convert.main([str(tmp_path / "base"), str(tmp_path / "flat"), "--deflate"])
     assert not load_unet(tmp_path / "flat").unet.conv_out.temporal_conv.bias.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("name", ["sample", "encode", "convert"])
+def test_the_commands_also_run_as_modules(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(f"toolkit_video.{name}", run_name="__main__")
+    assert f"{name} [" in capsys.readouterr().out
 
 
 def test_toolkit_sample_needs_no_flag(run, tmp_path, monkeypatch):

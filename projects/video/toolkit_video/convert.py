@@ -4,13 +4,14 @@ Given a checkpoint, the new folder holds the trained model. Given a 2-D model fo
 model with untrained temporal layers. With --deflate, it holds only the 2-D layers of the source.
 """
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from toolkit.engine import load_task
-from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils import ArgumentParser, UserError, exit_status
 
 from .base import Base, load_unet, save_folder
 from .task import VideoTask
@@ -44,3 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         source = Path(task.cfg.VIDEO.BASE)
     save_folder(args.folder, model, base, source, not args.deflate, getattr(torch, args.dtype))
     print(f"Wrote {args.folder}")
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

@@ -21,6 +21,7 @@ from toolkit.utils import (
     UserError,
     device,
     digest,
+    exit_status,
     file_io,
     image_size,
     number,
@@ -136,3 +137,7 @@ def _encode_clip(clip: Clip, path: Path, codec: Codec, args: Namespace) -> int:
 def _write(path: Path, latents: Tensor, text: Tensor) -> None:
     tensors = {"latents": latents.cpu().contiguous(), "text": text.cpu().contiguous()}
     file_io.write_bytes(path, require("safetensors.torch", extra="video").save(tensors))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))
