@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from toolkit.checkpoint import load_weights, read_checkpoint
+from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import DefaultTrainer, HookBase, fit, load_task
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
 from toolkit.runs import RunFolder, read_rows, weights_path
@@ -20,6 +21,7 @@ VAL = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {seed: 2}}"]
 EARLY_BEST = [*VAL, "TEST.BEST_METRIC", "loss", "TEST.BEST_MODE", "max"]
 OTHER_TEST = ["DATASETS.TEST", "{NAME: toy_points_test, ARGS: {seed: 5, size: 31}}"]
 SILENCING = """
+from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import HOOK_REGISTRY, HookBase
 
 @HOOK_REGISTRY.register()
@@ -198,9 +200,11 @@ def test_weights_that_were_replaced_in_place_are_refused(train, tmp_path, form, 
     assert RunFolder(train("run", *opts)).results() == results
 
 
-@pytest.mark.parametrize(("size", "shared"), [(23, 23), (16, 16), (8, 8), (200, 23)])
-def test_validation_on_the_test_data_is_warned_of(train, caplog, size, shared):
+@pytest.mark.parametrize("size", [23, 16, 8, 200])
+def test_validation_on_the_test_data_is_warned_of(train, caplog, size):
     train("run", "DATASETS.VAL", f"{{NAME: toy_points_test, ARGS: {{size: {size}}}}}")
+    points = DATASET_REGISTRY.get("toy_points_test")
+    shared = int((points(size).inputs[:, None] == points().inputs).all(2).sum())
     assert f"have the same samples, {shared} in all" in caplog.text
 
 
