@@ -45,6 +45,10 @@ class Samples(Dataset):
         }[self.kind]
 
 
+class Rows(list):
+    """A list of records that can have attributes."""
+
+
 @DATASET_REGISTRY.register()
 def crossed(
     kind: str,
@@ -59,8 +63,9 @@ def crossed(
     if kind == "text":
         classes = [REORDERED[1], *CLASSES[1:]] if reordered else CLASSES
         rows = [{"text": chr(33 + n) * 3, "label": classes[n % 3]} for n in numbers]
-        return rows[::-1] if reordered else rows
-    dataset = Samples(kind, numbers, reordered)
+        dataset = Rows(rows[::-1] if reordered else rows)
+    else:
+        dataset = Samples(kind, numbers, reordered)
     dataset.is_sequence = is_sequence
     dataset.groups = [f"patient {n // 4 % 6}" for n in numbers] if grouped else None
     return dataset
@@ -113,7 +118,7 @@ TASKS = {
     "video": ("clip", "video/smoke", ["VIDEO.SAMPLE.PERIOD", 0]),
     "text_classification": ("text", "language/classify", TEXT),
 }
-# A table of texts has no groups or sequences, and vectors and clips have no classes.
+# Several tables of texts are one sequence, and vectors and clips have no classes.
 ORDERED = [task for task in TASKS if TASKS[task][0] != "text"]
 LABELLED = [task for task in TASKS if TASKS[task][0] not in ("numbers", "sets", "clip")]
 
@@ -155,7 +160,7 @@ def sides(trainer):
     return [[number_of(item) for item in items(part)] for part in parts]
 
 
-@pytest.mark.parametrize("task", ORDERED)
+@pytest.mark.parametrize("task", TASKS)
 def test_a_group_stays_whole_across_two_training_sets(build):
     parts = [{"grouped": True}, {"grouped": True, "start": 24}]
     trained, held = sides(build(parts, "DATASETS.VAL_FRACTION", 0.33))
@@ -168,6 +173,12 @@ def test_each_sequence_holds_out_its_end(build):
     parts = [{"is_sequence": True}, {"is_sequence": True, "start": 24, "count": 12}]
     _, held = sides(build(parts, "DATASETS.VAL_FRACTION", 0.25))
     assert held == [*range(18, 24), *range(33, 36)]
+
+
+@pytest.mark.parametrize("task", ["text_classification"])
+def test_a_sequence_of_texts_holds_out_its_end(build):
+    _, held = sides(build([{"is_sequence": True}], "DATASETS.VAL_FRACTION", 0.25))
+    assert held == [*range(18, 24)]
 
 
 @pytest.mark.parametrize("task", TASKS)

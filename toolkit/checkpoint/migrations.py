@@ -236,6 +236,8 @@ def redraw_split(
 
     def draw_part(part: Any) -> Any:
         is_seen = "VideoTask" not in bases and not isinstance(part, ConcatDataset)
+        if "TextTask" in bases:  # Of texts, only packed documents were a sequence.
+            is_seen = type(part).__name__ == "PackedText"
         if is_seen and getattr(part, "is_sequence", False):
             return splits.block(data, len(part))
         return draw(labels_of(part))

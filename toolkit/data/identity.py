@@ -52,6 +52,18 @@ def sample_ids(dataset: Any, is_thorough: bool = False) -> np.ndarray:
     return ids
 
 
+def part_ids(dataset: Any, ids: np.ndarray) -> np.ndarray:
+    """Return two rows: the index of a sample that `ids` knows, and the number of one of its parts.
+
+    A dataset whose samples hold several things, such as documents, yields those from a method
+    `sample_parts(index)`. A sample has been trained on if one of its parts has.
+    """
+    parts = index_of(dataset).fact("sample_parts")
+    rows = np.flatnonzero(ids[0]).tolist() if parts else []
+    pairs = ((row, _number(part)) for row in rows for part in parts(row))
+    return np.fromiter(pairs, np.dtype((np.int64, 2))).T
+
+
 def _ids_at(dataset: Any, rows: list[int], limit: int, deadline: float) -> np.ndarray:
     ids = np.zeros((2, len(rows)), np.int64)
     index = index_of(dataset)

@@ -17,7 +17,7 @@ from toolkit.config import CfgNode, reads
 from toolkit.utils import Datasets, Results, State, UserError, comm, log_caveat, logger, seeding
 
 from . import splits
-from .identity import Without, sample_ids
+from .identity import Without, part_ids, sample_ids
 from .index import index_of
 from .subsets import select
 
@@ -210,6 +210,8 @@ class RunData:
             trained_on = trained_on or comm.decided_by_main(self._trained_on_by_config)
             ids = _ids_on_all_ranks(dataset)[:, :limit]
             is_seen = np.isin(ids, trained_on["ids"]).any(0)
+            rows, parts = part_ids(dataset, ids)
+            is_seen[rows[np.isin(parts, trained_on["ids"])]] = True
             own = results[name] = dict(results[name])
             if is_seen.any():
                 own["num_trained_on"] = int(is_seen.sum())
@@ -251,7 +253,8 @@ def record_in(checkpoint: State) -> Record:
 def _trained_on(dataset: object, earlier: Record | None = None) -> Record:
     """Return the numbers that identify a dataset's samples, together with any `earlier` ones."""
     ids = _ids_on_all_ranks([] if dataset is None else dataset)
-    known = np.union1d(ids[ids != 0], earlier["ids"] if earlier else ids[0, :0])
+    own = np.append(ids[ids != 0], part_ids(dataset, ids)[1])
+    known = np.union1d(own, earlier["ids"] if earlier else ids[0, :0])
     count = None if ids[0].all() else int(np.count_nonzero(ids[0]))
     return {"ids": torch.from_numpy(known), "count_if_partial": count}
 

@@ -197,3 +197,33 @@ def test_a_missing_standard_file_says_where_to_get_it(config, tmp_path):
     cfg = config("shakespeare", None, "DATASETS.ROOT", tmp_path, "DATASETS.DOWNLOAD", False)
     with pytest.raises(UserError, match=r"(?s)shakespeare.txt.*https://.*input.txt"):
         CausalLanguageTask.build_train_dataset(cfg)
+
+
+@pytest.mark.parametrize("columns", [("text", "label"), ("prompt", "response")])
+def test_a_column_of_groups_keeps_records_on_one_side(trainer, write, bert, columns):
+    first, second = columns
+    records = [
+        {first: "my " * (n % 4) + "pin " * (n // 4 + 1), second: "ab"[n % 2], "group": n // 4}
+        for n in range(16)
+    ]
+    alone = [{first: "where " * n + "card", second: "ab"[n % 2]} for n in range(4)]
+    files = [write("a.csv", records), write("b.jsonl", alone)]
+    recipe = ("classify", bert) if first == "text" else ("smoke", None)
+    data = "DATASETS.TRAIN", files, "DATASETS.TEST", [], "DATASETS.VAL_FRACTION", 0.4
+    held = trainer(*recipe, *data).task.splits.held_out.indices
+    counts = np.bincount([row // 4 for row in held if row < 16])
+    assert set(counts) - {0} == {4}
+
+
+@pytest.mark.parametrize("length", [15, 31, 127])
+def test_packed_documents_that_were_trained_on_are_found_at_any_offset(trainer, write, length):
+    generator = random.Random(0)
+    documents = [{"text": generator.randbytes(64).hex()[:length]} for _ in range(24)]
+    train = write("train.jsonl", [{"text": "shift"}, *documents[:16]])
+    tests = [write("mixed.jsonl", documents[8:12] + documents[16:20])]
+    tests.append(write("new.jsonl", documents[16:]))
+    results = trainer("smoke", None, "DATASETS.TRAIN", train, "DATASETS.TEST", tests).train()
+    # With its end token, the half of the documents that was trained on fills whole windows of 32.
+    assert results["mixed"]["num_trained_on"] == 4 * (length + 1) // 32
+    assert results["mixed/unseen"]["num_samples"] == results["mixed"]["num_samples"] / 2
+    assert "num_trained_on" not in results["new"]

@@ -63,6 +63,7 @@ class Tokens:
     Attributes:
         fingerprint: A digest of the sources' content.
         lengths: The number of tokens in each row of two.
+        offsets: Where each row starts among the values, and where the last one ends.
         entries: The number of each row's entry.
         counts: The number of tokens, and of times that each event happened.
     """
@@ -125,10 +126,10 @@ class Tokens:
     def _load(self) -> bool:
         try:
             with np.load(self.path.with_suffix(".npz")) as index:
-                self._offsets, self.entries = index["offsets"], index["entries"]
+                self.offsets, self.entries = index["offsets"], index["entries"]
                 counts, self._firsts = json.loads(index["notes"].item())
-            self.counts, self.lengths = Counter(counts), np.diff(self._offsets) // 2
-            return self.path.stat().st_size == self._offsets[-1] * self._dtype.itemsize
+            self.counts, self.lengths = Counter(counts), np.diff(self.offsets) // 2
+            return self.path.stat().st_size == self.offsets[-1] * self._dtype.itemsize
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return False
 
@@ -167,4 +168,4 @@ class Tokens:
 
     def row(self, index: int) -> np.ndarray:
         """Return a row of tokens and the number of each, (2, L)."""
-        return self.read(self._offsets[index], self._offsets[index + 1]).reshape(2, -1)
+        return self.read(self.offsets[index], self.offsets[index + 1]).reshape(2, -1)

@@ -1,5 +1,6 @@
 """What all datasets of causal models share, and the dataset of packed documents."""
 
+import bisect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -36,7 +37,6 @@ class NextTokens(Dataset[Sample]):
     """A dataset of `input_ids` (L,) and `labels` (L,). A label is the next token, or `IGNORE`."""
 
     encoding: Encoding
-    is_sequence = False
     is_chat = False
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
@@ -77,6 +77,22 @@ class PackedText(NextTokens):
         start = self._starts[index]
         tokens = self.tokens.read(start, start + self.encoding.max_length + 1)
         return {"input_ids": tokens[:-1], "labels": tokens[1:]}
+
+    def sample_parts(self, index: int) -> Iterator[np.ndarray]:
+        """Yield the passages that begin in a window, by which overlap with other data is found.
+
+        A copy of a document rarely lines up with the same windows. So each document is cut into
+        passages of a window's length from its own start, and the last reaches back to be as long.
+        """
+        window, start = self.encoding.max_length, self._starts[index]
+        # Each piece of a document has two rows: the special tokens before it, and its text.
+        firsts, ends = self.tokens.offsets[1::2], self.tokens.offsets[2::2]
+        for piece in range(bisect.bisect(ends, start), bisect.bisect_left(firsts, start + window)):
+            first, end = firsts[piece], ends[piece]
+            begin = start + (first - start) % window
+            if begin < end:
+                stop = min(begin + window, end)
+                yield self.tokens.read(max(first, stop - window), stop)
 
     def _tokenize(self, sources: list[Source]) -> Iterator[Tokenized]:
         tokenizer = self.encoding.tokenizer

@@ -18,7 +18,7 @@ from .columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS
 from .corpus import IGNORE, Batch, NextTokens, PackedText, Sample
 from .encoding import Encoding
 from .records import Exchange, as_messages, read_exchanges
-from .sources import Source
+from .sources import Source, groups_of, has_sequence
 
 
 class Examples(NextTokens):
@@ -43,7 +43,11 @@ class Examples(NextTokens):
         self.fingerprint = tokens.fingerprint
         self.is_chat = "chat" in tokens.counts
         self.lengths = tokens.lengths.reshape(-1, count).max(1) - 1
-        if tokens.counts["texts"] < len(self):
+        self.is_sequence = has_sequence(sources)
+        groups = groups_of(sources)
+        if groups is not None:
+            self.groups = groups[tokens.entries[::count]]
+        elif tokens.counts["texts"] < len(self):
             self.groups = tokens.entries  # One conversation's samples stay on one side of a split.
 
     def __len__(self) -> int:

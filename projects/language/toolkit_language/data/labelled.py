@@ -13,7 +13,7 @@ from .cache import Entry, Tokenized, Tokens, in_batches
 from .columns import read_inputs, text_columns
 from .corpus import Batch, Sample, padded
 from .encoding import Encoding
-from .sources import Source
+from .sources import Source, groups_of, has_sequence
 
 
 class LabelledTexts(Dataset[Sample]):
@@ -35,6 +35,7 @@ class LabelledTexts(Dataset[Sample]):
         columns = []
         labels = []
         names = set()
+        label_columns = []
         for source in sources:
             table = source.table_of("labels")
             columns.append(text_columns(cfg, table, cfg.TEXT.COLUMN))
@@ -43,6 +44,9 @@ class LabelledTexts(Dataset[Sample]):
             found = read_targets(table, "class", key, label=label, ignore=columns[-1], names=known)
             labels += [found.names[number] for number in found.labels]
             names.update(found.names)
+            label_columns += found.columns
+        self.groups = groups_of(sources, label_columns)
+        self.is_sequence = has_sequence(sources)
         self.classes = known or sorted(names)
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = np.array([numbers[name] for name in labels])

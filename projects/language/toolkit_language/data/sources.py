@@ -3,12 +3,14 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit.data import LABEL_NAMES, find_files
-from toolkit.utils import UserError, file_digest, file_io
+import numpy as np
+
+from toolkit.data import LABEL_NAMES, find_files, index_of
+from toolkit.utils import UserError, digest, file_digest, file_io
 from toolkit.utils.tables import TABLE_SUFFIXES, Table, read_table
 
 from .columns import USUAL_NAMES
@@ -83,6 +85,38 @@ def sources_of(given: Any, name: str) -> list[Source]:
     if not files:
         raise UserError(f"{path} has no file that ends in {', '.join(SUFFIXES)}.")
     return [_file(file) for file in sorted(files, key=lambda file: file.split(os.sep))]
+
+
+def has_sequence(sources: list[Source]) -> bool:
+    """Whether one of the sources is a registered dataset with `is_sequence`."""
+    return any(each.table and index_of(each.table.source).fact("is_sequence") for each in sources)
+
+
+def groups_of(sources: list[Source], labels: Collection[str] = ()) -> np.ndarray | None:
+    """Return a digest of the group of each record of some tables, or None if none has groups.
+
+    They come from a registered dataset's `groups`, or from a column `group` that is not among the
+    columns of `labels`. A record without a group is a group of its own.
+    """
+    tables = [source.table_of("groups") for source in sources]
+    found = [_groups(table, labels) for table in tables]
+    if not any(found):
+        return None
+    names = []
+    for source, table, own in zip(sources, tables, found, strict=True):
+        for row, name in enumerate(own or ("" for _ in table.rows())):
+            names.append(digest(name or (source.digest, row)))
+    return np.array(names, "S")
+
+
+def _groups(table: Table, labels: Collection[str]) -> list[str]:
+    groups = index_of(table.source).groups
+    if groups is not None:
+        return list(map(str, groups))
+    column = table.find("group", "group_id")
+    if column is None or column in labels:
+        return []
+    return [table.text(number, record, column) for number, record in table.rows([column])]
 
 
 def _file(path: str) -> Source:
