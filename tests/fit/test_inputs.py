@@ -387,10 +387,23 @@ def test_a_dataset_may_have_text_as_labels():
     assert result["test"]["loss"] == pytest.approx(F.cross_entropy(model(INPUTS), LABELS).item())
 
 
+def test_a_list_of_datasets_is_refused():
+    with pytest.raises(UserError, match="ConcatDataset"):
+        fit(nn.Linear(4, 3), [TensorDataset(*DATA)] * 2)
+
+
+@pytest.mark.parametrize("metric", [sk.cohen_kappa_score, sk.adjusted_rand_score])
+def test_a_metric_with_other_names_for_its_arguments_gets_classes(metric):
+    model = nn.Linear(4, 3)
+    found = evaluate(model, DATA, evaluators=metric)[metric.__name__]
+    assert found == pytest.approx(metric(LABELS, model(INPUTS).argmax(1)))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("as_items", [False, True])
-def test_a_nan_in_the_inputs_is_named(as_items):
+def test_a_nan_in_the_inputs_is_named(as_items, value):
     inputs = INPUTS.clone()
-    inputs[7, 1] = torch.nan
+    inputs[7, 1] = value
     data = list(zip(inputs, LABELS, strict=True)) if as_items else (inputs, LABELS)
     with pytest.raises(UserError, match="has a NaN") as caught:
         fit(nn.Linear(4, 3), data)

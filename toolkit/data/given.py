@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -62,8 +63,11 @@ class GivenData:
             self.dataset = _from_columns(data, encoding)
             return
         is_sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if isinstance(dataset, list) and dataset and isinstance(dataset[0], DataLoader):
-            raise UserError("Give one DataLoader, or for `val` and `test` a dict of them by name.")
+        if isinstance(dataset, list) and dataset and isinstance(dataset[0], DataLoader | Dataset):
+            raise UserError(
+                "Give one DataLoader or dataset, such as a ConcatDataset, or for `val` and `test` "
+                "a dict of them by name."
+            )
         if isinstance(dataset, str) or not (self.is_stream or is_sized):
             raise UserError(
                 f"Cannot read data from a {type(dataset).__name__}. Give a Dataset, an "

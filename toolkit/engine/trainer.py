@@ -538,14 +538,14 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
 
 
 def _blame_data(loop: TrainingLoop, step: int) -> None:
-    """Raise a UserError if a step whose loss was not finite had a NaN in its data."""
+    """Raise a UserError if a step whose loss was not finite had such data too."""
     chunks = loop.chunks
     if step != loop.iter and isinstance(loop.loader, MapLoader):
         chunks = next(loop.loader.steps(step))
-    if comm.any_rank(any(each.isnan().any() for each in tensors_in(chunks)))[0]:
+    if comm.any_rank(not all(each.isfinite().all() for each in tensors_in(chunks)))[0]:
         raise UserError(
-            f"The training data of step {step} has a NaN, and its loss or gradient was not "
-            "finite. Fill in or drop such samples, or pass over them with "
+            f"The training data of step {step} has a NaN or an infinity, and its loss or gradient "
+            "was not finite. Mend or drop such samples, or pass over them with "
             "SOLVER.SKIP_NONFINITE_STEPS."
         ) from None
 

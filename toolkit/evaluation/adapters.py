@@ -40,6 +40,8 @@ class FunctionEvaluator(PredictionEvaluator):
         names = list(signature_of(getattr(self.function, "forward", self.function)).parameters)
         outputs = _shaped_like(targets, outputs)
         if owner(self.function).startswith("sklearn."):
+            if "y2" in names or "labels_pred" in names:  # Cohen's kappa, and scores of clusterings.
+                names = ["y_true", "y_pred"]
             if self.logits and "y_true" in names:
                 if targets.ndim == 1:
                     outputs = outputs[targets != IGNORED]

@@ -212,7 +212,8 @@ class Criterion(nn.Module):
         if len(outside):
             raise UserError(
                 f"The data has the label {int(outside[0])}, but the model has {outputs.shape[1]} "
-                "output(s). It needs one for each class, and labels count from 0."
+                "output(s). It needs one for each class, and labels count from 0. A single logit "
+                "for two classes needs a binary cross-entropy as its loss."
             ) from None
 
     def joined(self, parts: Sequence[Part]) -> Any:

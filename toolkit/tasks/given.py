@@ -216,12 +216,14 @@ class GivenModelTask(SupervisedTask):
         return pooled(inferred) if are_known and self.criterion.kind else inferred
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """Also refuse tensors with a NaN that reaches the loss."""
+        """Also refuse tensors with a NaN or an infinity that reaches the loss."""
         for column in tensors_in(getattr(dataset, "tensors", ())):
-            for row in column.isnan().nonzero()[:1, 0].tolist():
+            for row in (~column.isfinite()).nonzero()[:1, 0].tolist():
                 batch = to_device(default_collate([dataset[row]] * 2), device_of(self))
                 with evaluation_mode(self), comm.alone():
                     loss = self._evaluation_loss(batch, None)
-                if loss is not None and total_of(loss).isnan():
-                    raise UserError(f"{key} has a NaN in row {row}. Fill it in, or drop the row.")
+                if loss is not None and not total_of(loss).isfinite():
+                    raise UserError(
+                        f"{key} has a NaN or an infinity in row {row}. Replace it, or drop the row."
+                    )
         return super().checked(dataset, key)
