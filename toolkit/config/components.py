@@ -139,12 +139,13 @@ def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
 
 def _other_spellings(registry: Registry, name: str, key: str) -> Iterable[str]:
     """Yield the ways to get a model such as `resnet18`: from a library, or by its depth."""
-    name = re.sub(r"[-_](?=\d+$)", "", name.lower())  # Papers write ResNet-50.
+    joined = re.sub(r"[-_](?=\d+$)", "", name.lower())  # Papers write ResNet-50.
     for library in re.findall(r"(\w+)/NAME", registry.others):
-        with suppress(UserError):  # The library lacks the name, or is not installed.
-            registry.get(f"{library}/{name}")
-            yield f"{library}/{name}"
-    deep = re.fullmatch(r"(\w+?)(\d+)", name)
+        for spelling in dict.fromkeys([name.lower(), joined]):
+            with suppress(UserError):  # The library lacks the name, or is not installed.
+                registry.get(f"{library}/{spelling}")
+                yield f"{library}/{spelling}"
+    deep = re.fullmatch(r"(\w+?)(\d+)", joined)
     if deep and deep[1] in registry and "depth" in parameters(registry.get(deep[1])):
         yield f"{deep[1]} with {key}.ARGS.depth {deep[2]}"
 

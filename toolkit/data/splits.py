@@ -39,7 +39,8 @@ def split(cfg: CfgNode, dataset: Any, strata: np.ndarray | None = None) -> tuple
     The trainer does this for every task, so call it only in a loop of your own.
 
     - The same fraction of each class is held out.
-    - Identical samples, and the samples of one of the dataset's `groups`, stay on one side.
+    - Identical samples, and the samples of one of the dataset's `groups`, stay on one side. So do
+      Roboflow's augmented copies of one picture.
     - Of a dataset with `is_sequence` and no groups, one consecutive block is held out: the end for
       `VAL_FRACTION`, or the block numbered `FOLD`.
 
@@ -96,6 +97,9 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
         strata = (class_labels(dataset) if strata is None else strata)[rows]
         # A split must not depend on the machine's speed, and is worth one pass over the data.
         columns = list(sample_ids(dataset, is_thorough=True)[:, rows])
+        paths = index.paths
+        if paths is not None:
+            columns.append(np.fromiter(map(_original, paths), np.int64)[rows])
         if groups is not None:
             columns.append(np.unique(groups, return_inverse=True)[1] + 1)
         firsts, related = np.unique(_linked(columns), return_inverse=True)
@@ -118,6 +122,12 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
             "returns the same samples without augmentation."
         )
     return np.flatnonzero(held)
+
+
+def _original(path: str) -> int:
+    """Return a number that Roboflow's augmented copies `NAME.rf.HASH` of a picture share, or 0."""
+    name = str(path).rpartition(".rf.")[0]
+    return hash(name) if name else 0
 
 
 def _is_augmented(dataset: Any) -> bool:

@@ -184,10 +184,10 @@ def refuse_unknown(unknown: list[str], own: list[str], known: Sequence[str], key
         return
     shown = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
     cure = f"Rename or remove them. {did_you_mean(unknown[0], known)}"
-    if len(unknown) == len(own) and key.startswith("DATASETS."):
+    if 2 * len(unknown) > len(own) and key.startswith("DATASETS."):
         cure = (
-            "It has no class in common with it. If it belongs to other data, such as the "
-            f"recipe's, set {key.partition(':')[0]} to your own, or to []."
+            "The two have little in common. If it belongs to other data, such as the recipe's, "
+            f"set {key.partition(':')[0]} to your own, or to []."
         )
     raise UserError(f"{key} has classes that the training data lacks: {shown}. {cure}")
 

@@ -47,7 +47,7 @@ LABEL_NAMES = (
 GROUP_NAMES = ("group", "groupid")
 
 _ABOUT_SAMPLING = (*GROUP_NAMES, "weight")
-_ABOUT_SPLITS = re.compile(r"k?fold|split|test|is(train|val|valid|test)")
+_ABOUT_SPLITS = re.compile(r"k?fold|split|subset|istrain|(is)?(val|valid|validation|test)")
 _COORDINATE = re.compile(r"(.*[\W_])?[xyz]\d*", re.IGNORECASE)
 
 # R, pandas, spreadsheets and databases write a missing value in these ways.

@@ -43,7 +43,8 @@ class ClassificationTask(ImageModelTask):
             found = f"only the class {classes[0]!r}" if classes else "no classes"
             raise UserError(
                 f"DATASETS.TRAIN has {found}. A folder needs a subfolder for each class, and a "
-                "dataset the list of their names as `classes`."
+                "dataset the list of their names as `classes`. If a CSV file holds the labels, "
+                "name that file."
             )
         check_class_names(index)
         info = super().describe(cfg, dataset)

@@ -118,7 +118,7 @@ class Registry(FvcoreRegistry):
         """
         found = self._find(name)
         if found is None:
-            hint = did_you_mean(name, self.names())
+            hint = did_you_mean(name, self.names(), 30)
             raise UnknownNameError(f"There is no {self.kind} named {name!r}. {hint}".rstrip())
         return found
 

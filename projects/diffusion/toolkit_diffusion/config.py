@@ -108,7 +108,7 @@ def _define_evaluation(cfg: CfgNode) -> None:
     define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", minimum=2)
     define("EVAL_SEED", 0, "The seed of an evaluation's samples, whatever `SEED` is.", minimum=0)
 
-    define = partial(cfg.DEMO.define, may_change=True)
+    define = partial(cfg.DEMO.define, may_change=True, situational=True)
     define("PERIOD", "10%", "How often to draw the demo grid. 0 turns it off.", "length")
     define("START", 0, "No demo grid is drawn before this point of the run.", "length")
     define("COUNT", 64, "The number of samples in the grid.", minimum=1)

@@ -184,11 +184,10 @@ def test_an_export_of_roboflow_is_read_as_it_comes(root):
     dataset = MaskFolders(export.with_name("val"))
     assert (len(dataset), dataset.classes) == (16, CLASSES)
     assert (dataset[15][1] == expected).all() and dataset[15][0].size == (20, 16)
-    assert dataset.groups == [f"scene{index // 4}_jpg" for index in range(16)]
     data = ["DATASETS.TRAIN", export, "DATASETS.TEST", [], "DATASETS.VAL_FRACTION", 0.25]
     cfg = config(root, *data, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.MAX_ITER", 1)
     trainer = DefaultTrainer(cfg)
-    assert len(set(trainer.train_dataset.groups)) == 3
+    assert len({path.partition(".rf.")[0] for path in trainer.train_dataset.paths}) == 3
     assert trainer.train()["held_out"]["num_samples"] == 4
     (export / "_classes.csv").unlink()
     with pytest.raises(ValueError, match="give it `classes`"):

@@ -23,8 +23,6 @@ from toolkit.utils.tables import read_table
 
 from .evaluators import IGNORE
 
-# Roboflow names the augmented copies of a picture NAME.rf.HASH.
-_ROBOFLOW_SOURCE = r"^(.*?)(?:\.rf\.|$)"
 _LARGEST_INPUT_SIZE = 8192
 
 
@@ -33,7 +31,7 @@ class MaskFolders(Dataset):
     """Reads images from `root/images`, each with a mask of the same name in `root/masks`.
 
     If `root` has no `images`, it is read as an export of Roboflow, in which the mask of `a.jpg` is
-    `a_mask.png` beside it. The augmented copies of one picture are then a group.
+    `a_mask.png` beside it.
 
     A mask is a grey or palette image, or a `.npy` array (H, W), of its image's size. Every pair is
     read once when the dataset is built, so that a bad file cannot end a run halfway.
@@ -84,7 +82,6 @@ class MaskFolders(Dataset):
             images = root
             masks = root
             ending = "_mask"
-            group = group or _ROBOFLOW_SOURCE
         pairs = pair_by_stem(
             find_images(images), images, find_images(masks), masks, ending=ending, required="mask"
         )
@@ -145,7 +142,7 @@ def _group_of(path: str, folder: Path, pattern: str) -> str:
 
 def _listed_classes(path: Path) -> tuple[list[str], list[int]]:
     if not path.is_file():
-        raise ValueError(f"give it `classes`, or list them in {path}")
+        raise ValueError(f"give it `classes`, list them in {path}, or name one split's folder")
     table = read_table(path)
     value, name = table.pick(["Pixel Value", "Class"], [], "mask_folders")
     rows = [row for _, row in table.rows()]

@@ -142,7 +142,7 @@ def _read_names(folders: Sequence[Path]) -> dict[int, str]:
         return dict(enumerate(lines))
     raise UserError(
         f"{folders[-1]} has none of {', '.join(_SETTINGS_FILES + _NAME_FILES)} to name its "
-        "classes. Give yolo_folder `classes`."
+        "classes. Give yolo_folder `classes`, or as `root` the folder with that file, and `split`."
     )
 
 

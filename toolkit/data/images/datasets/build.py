@@ -65,6 +65,8 @@ def build_dataset(
         path = find_folder(path.parent, path.name)
         if not path.exists():
             raise UserError(f"{key}: there is no folder or file {path}. {similar(path)}".rstrip())
+        if targets == "sets" and (path / "_classes.csv").is_file():  # Roboflow exports this.
+            path /= "_classes.csv"
         if path.is_dir():
             if entry.get("ARGS"):
                 raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")

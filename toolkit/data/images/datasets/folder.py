@@ -25,6 +25,8 @@ _OTHER_DATA = re.compile(
     r".*\.(pdf|docx|xlsx|zip|tar|t?gz|7z|rar|parquet|pth?|pkl|onnx|safetensors|mp[34]|mov|avi|wav)",
     re.IGNORECASE,
 )
+# What published datasets add to a split's name, as in `train2017`, `test_set` and `seg_train`.
+_AROUND_SPLIT = re.compile(r"^(seg|images?)_|[ _-]?(set|data|images|\d+)$")
 
 
 def find_images(folder: StrPath) -> list[str]:
@@ -125,7 +127,7 @@ def _refuse_splits(root: str, subfolders: list[str]) -> None:
         f"DATASETS.{key} {os.path.join(root, name)}"
         for key, usual in SPLIT_FOLDERS.items()
         for name in subfolders
-        if name.lower() in usual
+        if _AROUND_SPLIT.sub("", name.lower()) in usual
     ]
     if len(cures) > 1:
         raise UserError(f"{root} holds splits, not classes. Set {' '.join(cures)}")
