@@ -13,6 +13,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
@@ -41,15 +42,14 @@ class DamagedCheckpointError(UserError):
         super().__init__(f"{path} is damaged or is not a checkpoint: {reason}.")
 
 
+@dataclass
 class _SummingWriter:
     """Writes bytes and updates their CRC. It stores any error, because torch would garble it."""
 
-    crc = 0
+    file: IO[bytes]
+    after_write: Callable[[bytes], None]
     error: Exception | None = None
-
-    def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None]) -> None:
-        self.file = file
-        self.after_write = after_write
+    crc = 0
 
     def write(self, data: bytes) -> int:
         if not self.error:
@@ -146,20 +146,21 @@ class _Archive:
         weakref.finalize(self, self.file.close)
 
     def verify(self) -> None:
+        path = self.path
         is_zip = self.file.read(2) == b"PK"
-        length = self.file.seek(max(self.path.stat().st_size - len(_LABEL) - 8, 0))
+        length = self.file.seek(max(path.stat().st_size - len(_LABEL) - 8, 0))
         trailer = self.file.read()
         if trailer[2:-8] == _LABEL[2:]:
             # When the checksum was computed, the comment's length was still zero.
-            if trailer[-8:] != b"%08x" % zlib.crc32(b"\0\0", checksum(self.path, length)):
-                raise DamagedCheckpointError(self.path, "its checksum does not match")
+            if trailer[-8:] != b"%08x" % zlib.crc32(b"\0\0", checksum(path, length)):
+                raise DamagedCheckpointError(path, "its checksum does not match")
         elif is_zip:  # The file was written by another program, or is truncated.
             try:
                 bad = ZipFile(self.file).testzip()
             except Exception:  # zipfile reports damage as one of half a dozen types.
-                raise DamagedCheckpointError(self.path, "it is cut short or garbled") from None
+                raise DamagedCheckpointError(path, "it is cut short or garbled") from None
             if bad:
-                raise DamagedCheckpointError(self.path, f"the checksum of its part {bad} is wrong")
+                raise DamagedCheckpointError(path, f"the checksum of its part {bad} is wrong")
 
     def load(self, device: str) -> object:
         self.file.seek(0)
@@ -182,7 +183,7 @@ class _Archive:
         offset = torch_compat.offset_in_file(layout)
 
         def read(rows: slice | None) -> Tensor:
-            part = layout if rows is None else layout[rows]
+            part = layout[rows or ...]
             if not part.numel():
                 return torch.empty(part.shape, dtype=part.dtype)
             steps = zip(part.shape, part.stride(), strict=True)

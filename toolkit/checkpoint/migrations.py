@@ -58,17 +58,18 @@ def upgrade(state: State) -> None:
     _keep_size_limits(state)
     _keep_texts_joined(state)
     _drop_readers_name(state)
+    info = state["info"]
+    if "classes" in info:
+        info["classes"] = [unicodedata.normalize("NFC", name) for name in info["classes"]]
     # A file that `save_task` wrote has no training state.
-    if "trainer" in state and first_rules:
-        _keep_length(state)
-        for optimizer in state["trainer"]["optimizers"].values():
-            optimizer[_FIRST_GROUPS] = True
-    if "classes" in state["info"]:
-        names = state["info"]["classes"]
-        state["info"]["classes"] = [unicodedata.normalize("NFC", name) for name in names]
-    if "trainer" in state:
+    trainer = state.get("trainer")
+    if trainer:
+        if first_rules:
+            _keep_length(state)
+            for optimizer in trainer["optimizers"].values():
+                optimizer[_FIRST_GROUPS] = True
         _upgrade_data(state, first_rules)
-        _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
+        _upgrade_streams([rank["loader"] for rank in trainer["ranks"]], first_rules)
         _record_given_optimizer(state)
         _regroup_training_state(state)
         _rename_held_out(state)
@@ -117,10 +118,11 @@ def _assign(config: Any, settings: State) -> None:
 
 def _keep_ddim(state: State) -> None:
     """Name DDIM in a video run, because it was the only solver and `auto` now means another."""
-    if "VIDEO" not in state["config"]:
+    video = state["config"].get("VIDEO")
+    if not video:
         return
-    state["config"]["VIDEO"]["SAMPLE"].setdefault("SCHEDULER", {"NAME": "auto", "ARGS": {}})
-    if setting_at(state["config"], "VIDEO.SAMPLE.SCHEDULER.NAME") == "auto":
+    scheduler = video["SAMPLE"].setdefault("SCHEDULER", {"NAME": "auto", "ARGS": {}})
+    if scheduler["NAME"] == "auto":
         replace_settings(state, {"VIDEO.SAMPLE.SCHEDULER.NAME": "ddim"})
 
 
@@ -221,7 +223,7 @@ def redraw_split(
     # Detection joined its datasets into one that had no parts, groups or sequences.
     has_parts = is_joined and "DetectionTask" not in bases
     parts = dataset.datasets if has_parts else [dataset]
-    has_groups = has_parts or (not is_joined and hasattr(dataset, "groups"))
+    has_groups = has_parts if is_joined else hasattr(dataset, "groups")
     groups = None
     if has_groups and bases.isdisjoint({"VideoTask", "TextTask"}):
         groups = splits.index_of(dataset).groups
@@ -263,7 +265,7 @@ def _record_given_optimizer(state: State) -> None:
         return
     given.update(drop_last=True, sampler_seed=False)
     if given["optimizer"] not in ("None", "dict", solver["OPTIMIZER"]["NAME"]):
-        first, *_ = next(iter(state["trainer"]["configured"].values()))
+        first = next(iter(state["trainer"]["configured"].values()))[0]
         solver.update(BASE_LR=first["lr"], WEIGHT_DECAY=first.get("weight_decay") or 0.0)
         kept = {f"SOLVER.OPTIMIZER.{key}": value for key, value in solver["OPTIMIZER"].items()}
         state["info"].setdefault(_REPLACED, []).append({"old": {}, "new": kept})
@@ -334,14 +336,12 @@ def _rename_held_out(state: State) -> None:
     """Give the held-out data of a generative task, which was called `val`, the usual name."""
     config = state["config"]
     trainer = state["trainer"]
-    if "DIFFUSION" not in config or config["DATASETS"]["VAL"]:
-        return
     datasets = trainer["data"]["datasets"]
-    validation = trainer["validation"]
-    if "DATASETS.VAL: val" not in datasets:
+    old_name = "DATASETS.VAL: val"
+    if "DIFFUSION" not in config or config["DATASETS"]["VAL"] or old_name not in datasets:
         return
-    datasets["DATASETS.VAL: held_out"] = datasets.pop("DATASETS.VAL: val")
-    for record in filter(None, map(validation.get, ["latest", "best"])):
+    datasets["DATASETS.VAL: held_out"] = datasets.pop(old_name)
+    for record in filter(None, map(trainer["validation"].get, ["latest", "best"])):
         record["results"] = {"held_out": record["results"]["val"]}
     metric = config["TEST"]["BEST_METRIC"]
     if metric.startswith("val/"):
@@ -353,8 +353,9 @@ def _earlier_shortcuts(environment: State) -> dict[str, str | None]:
 
     The run keeps its split, and stays without kernels if it had none. The rest is checked anew.
     """
-    parts = environment["process count"], environment.get("number of accumulation steps", 1)
-    split = "a batch split over {} process(es) and {} chunk(s) each".format(*parts)
+    chunks = environment.get("number of accumulation steps", 1)
+    ranks = environment["process count"]
+    split = f"a batch split over {ranks} process(es) and {chunks} chunk(s) each"
     had_kernels = environment.pop("use of MODEL.CPU_KERNELS", False)
     return {split: "not checked"} if had_kernels else {split: "not checked", "CPU kernels": None}
 
@@ -398,15 +399,15 @@ def regroup_optimizer(
     # Muon treats embedding tables as matrices if it is shown a module that has none.
     offered = {"module": nn.Module()} if any("ns_steps" in group for group in now) else {}
     before = rebuild(exempt, **offered).param_groups
-    layouts = [[list(map(id, group["params"])) for group in groups] for groups in (before, now)]
+    old, new = ([list(map(id, group["params"])) for group in groups] for groups in (before, now))
     sizes = [len(group["params"]) for group in saved["param_groups"]]
     # If the sizes differ, the trainer has its own `build_optimizer`, which the rules never changed.
-    if layouts[0] == layouts[1] or sizes != list(map(len, layouts[0])):
+    if old == new or sizes != list(map(len, old)):
         return False
-    earlier = [(parameter, "betas" in group) for group in before for parameter in group["params"]]
-    later = [(parameter, "betas" in group) for group in now for parameter in group["params"]]
-    positions = {(id(parameter), kind): index for index, (parameter, kind) in enumerate(later)}
-    moved = {index: positions.get((id(each), kind)) for index, (each, kind) in enumerate(earlier)}
+    earlier = [(id(each), "betas" in group) for group in before for each in group["params"]]
+    later = [(id(each), "betas" in group) for group in now for each in group["params"]]
+    positions = {key: index for index, key in enumerate(later)}
+    moved = list(map(positions.get, earlier))
     saved["state"] = {
         moved[i]: state for i, state in saved["state"].items() if moved[i] is not None
     }

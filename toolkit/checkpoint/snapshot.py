@@ -75,7 +75,8 @@ def _copy(value: Any, copy_tensor: Replace, path: str) -> Any:
     try:
         buffer = io.BytesIO()
         torch.save(value, buffer)
-        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        buffer.seek(0)
+        return torch.load(buffer, weights_only=True)
     except Exception:
         raise UserError(
             f"The state {path} is a {kind.__module__}.{kind.__qualname__}, which a checkpoint "

@@ -46,7 +46,8 @@ class FunctionEvaluator(PredictionEvaluator):
                 if targets.ndim == 1:
                     outputs = outputs[targets != IGNORED]
                     targets = targets[targets != IGNORED]
-                outputs, by_class = _probabilities(outputs, targets), outputs.ndim > targets.ndim
+                by_class = outputs.ndim > targets.ndim
+                outputs = _probabilities(outputs, targets)
                 # In some versions, `log_loss` also calls its probabilities `y_pred`.
                 if "y_pred" in names and self._own_name != "log_loss":
                     outputs = outputs.argmax(1) if by_class else outputs > 0.5

@@ -123,7 +123,8 @@ class ClassificationEvaluator(Evaluator):
                 f"but got labels of shape {tuple(labels.shape)} and outputs of shape "
                 f"{tuple(logits.shape)}. The model must take its size from `num_classes`."
             )
-        logits, labels = logits.detach().float(), labels.to(logits.device, torch.long)
+        logits = logits.detach().float()
+        labels = labels.to(logits.device, torch.long)
         log_p = logits.log_softmax(1)
         batch = {
             "labels": labels.where(labels != self.ignore_index, IGNORED),

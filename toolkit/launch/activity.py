@@ -19,8 +19,9 @@ _LEAST_BUSY_S = 0.025  # The kernel counts CPU time in ticks of 0.01 s.
 class Activity:
     """Looks for signs of work in this process and its descendants."""
 
+    _time = _cpu_seconds = 0.0
+
     def __init__(self) -> None:
-        self._time = self._cpu_seconds = 0.0
         self._states: set[int] = set()
 
     def has_moved(self, frames: list[FrameType]) -> bool:

@@ -23,7 +23,7 @@ def confirm_one_job(cfg: CfgNode, flags: dict[str, object]) -> list[str]:
     if comm.get_world_size() == 1:
         return []
     own = {key: value for key, value in flatten(cfg).items() if key not in _OF_A_MACHINE}
-    own |= flags | {"OUTPUT_DIR": os.path.realpath(cfg.OUTPUT_DIR)}
+    own.update(flags, OUTPUT_DIR=os.path.realpath(cfg.OUTPUT_DIR))
     main, *others = comm.all_gather(own)
     warnings: dict[str, str] = {}
     errors: dict[str, str] = {}
@@ -33,10 +33,11 @@ def confirm_one_job(cfg: CfgNode, flags: dict[str, object]) -> list[str]:
             other = theirs.get(key, _UNSET)
             if repr(first) == repr(other):
                 continue
-            show = repr if _are_paths(first, other) else shorten
+            are_paths = _are_paths(first, other)
+            show = repr if are_paths else shorten
             text = f"{key} is {show(first)} on rank 0, but {show(other)} on rank {rank}"
             # For each key, keep the words of the lowest rank that differs.
-            if _are_paths(first, other) and key != "OUTPUT_DIR":
+            if are_paths and key != "OUTPUT_DIR":
                 warnings.setdefault(key, f"{text}. Those must be copies of each other.")
             else:
                 errors.setdefault(key, text)
@@ -51,7 +52,6 @@ def confirm_one_job(cfg: CfgNode, flags: dict[str, object]) -> list[str]:
 
 
 def _are_paths(first: object, other: object) -> bool:
-    if isinstance(first, list) and isinstance(other, list):
-        pairs = zip(first, other, strict=False)
-        return len(first) == len(other) and all(a == b or _are_paths(a, b) for a, b in pairs)
+    if isinstance(first, list) and isinstance(other, list) and len(first) == len(other):
+        return all(a == b or _are_paths(a, b) for a, b in zip(first, other, strict=True))
     return all(isinstance(value, str) and os.path.isabs(value) for value in (first, other))

@@ -38,7 +38,7 @@ def restoring_variables() -> Iterator[None]:
     try:
         yield
     finally:
-        for name in (*_RANK_VARIABLES, _OWNER):
+        for name in *_RANK_VARIABLES, _OWNER:
             environ.pop(name, None)
             if name in earlier:
                 environ[name] = earlier[name]

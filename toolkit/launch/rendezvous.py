@@ -19,8 +19,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from toolkit.utils import UserError, comm, signals
-from toolkit.utils import device as devices
+from toolkit.utils import UserError, comm, device, signals
 from toolkit.utils.errors import Preempted, RunError
 from toolkit.utils.output import tell
 
@@ -99,11 +98,11 @@ class _Rendezvous(threading.Thread):
         self.rank = info.rank
         self.size = info.world_size
         self.url = info.url
-        self.backend = devices.prepare_process_group(info.local_rank)
+        self.backend = device.prepare_process_group(info.local_rank)
         self.cancelled = threading.Event()
         self.missing = [0]
         self.address = info.url.partition("://")[2].rstrip("/")
-        if info.url == "env://":
+        if self.url == "env://":
             self.address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         # The random part tells this process from an earlier one with the same rank.
         self.entry = [self.rank, self.size, socket.gethostname(), secrets.token_hex(8)]

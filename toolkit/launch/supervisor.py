@@ -79,10 +79,10 @@ class _Rank:
             self.error = RunError(f"Rank {self.number} failed first: the process {self.death}.")
         return self.ended < math.inf
 
-    def precedence(self) -> tuple[bool, bool, float]:
-        """Order errors so that the cause comes before its consequences, and stops come last."""
+    def precedence(self) -> tuple[bool, bool, bool, float]:
+        """Order the ranks: a failure's cause, its consequences, stops, and those with no error."""
         is_stop = isinstance(self.error, Preempted)
-        return is_stop, isinstance(self.error, watchdog.PeerLost), self.ended
+        return not self.error, is_stop, isinstance(self.error, watchdog.PeerLost), self.ended
 
 
 def run_ranks(
@@ -96,8 +96,9 @@ def run_ranks(
             for info in infos:
                 receiver, sender = context.Pipe(duplex=False)
                 with sender:
-                    arguments = work, info, timeout, sender, os.getpid()
-                    process = context.Process(target=_run_rank, args=arguments)
+                    process = context.Process(
+                        target=_run_rank, args=(work, info, timeout, sender, os.getpid())
+                    )
                     process.start()
                 ranks.append(_Rank(info.rank, process, receiver))
         _supervise(ranks)
@@ -117,8 +118,7 @@ def _supervise(ranks: list[_Rank]) -> None:
     while True:
         working = [rank for rank in ranks if not rank.poll()]
         alive = [rank.process for rank in ranks if rank.process.is_alive()]
-        with_error = sorted((rank for rank in ranks if rank.error), key=_Rank.precedence)
-        error = with_error[0].error if with_error else None
+        error = min(ranks, key=_Rank.precedence).error
         if isinstance(error, Exception):
             deadline = min(deadline, time.monotonic() + _GRACE_S)
             if not working or time.monotonic() > deadline:
@@ -132,10 +132,11 @@ def _supervise(ranks: list[_Rank]) -> None:
                 process.terminate()
         wait([process.sentinel for process in alive], _POLL_S)
     for rank in working:
-        if isinstance(error, watchdog.Hang) and rank.number in error.silent and rank.process.pid:
+        pid = rank.process.pid
+        if isinstance(error, watchdog.Hang) and rank.number in error.silent and pid:
             tell(f"The threads of rank {rank.number}:")
-            os.kill(rank.process.pid, _SHOW_STACK)
-            os.kill(rank.process.pid, signal.SIGCONT)
+            os.kill(pid, _SHOW_STACK)
+            os.kill(pid, signal.SIGCONT)
             time.sleep(_POLL_S * 3)
     if error:
         raise error

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from toolkit.utils.chart import Chart, Curve
@@ -19,18 +20,17 @@ def read_curves(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, Cur
     The run is divided into at most 2,000 spans. The values and steps in each are averaged.
     """
     span = math.ceil(read_status(folder).get("max_iter", 0) / _MAX_POINTS) or 1
-    wanted: dict[str, bool] = {}
+    is_wanted = cache(is_wanted)
+    curves: dict[str, dict[float, float]] = {}
     sums: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0, 0, 0])
     for row in rows_of(folder / METRICS):
         for name, value in row.items():
-            if name not in wanted:
-                wanted[name] = is_wanted(name)
-            if wanted[name] and isinstance(value, int | float | None):
+            curves[name] = {}
+            if is_wanted(name) and isinstance(value, int | float | None):
                 each = sums[name, row["iteration"] // span]
                 each[0] += 1
                 each[1] += row["iteration"] + 1
                 each[2] += math.nan if value is None else value
-    curves: dict[str, dict[float, float]] = {name: {} for name in wanted}
     for (name, _), (count, steps, total) in sums.items():
         curves[name][steps / count] = total / count
     return dict(curves)

@@ -129,23 +129,24 @@ class RunFolder:
             resume: whether an earlier run in the folder is to be continued. If not, it is refused.
             reports: the names of further files or folders that the run will write.
         """
-        has_run = self.has_checkpoint() or (self.path / POINTER).exists()
-        if not resume and (has_run or any(rows_from_end(self.path / METRICS))):
+        path = self.path
+        has_run = self.has_checkpoint() or (path / POINTER).exists()
+        if not resume and (has_run or any(rows_from_end(path / METRICS))):
             raise UserError(
-                f"{self.path} already holds a run. Add --resume to continue it, or set another "
+                f"{path} already holds a run. Add --resume to continue it, or set another "
                 "OUTPUT_DIR."
             )
         if has_run or "state" in self.status():
             return
         # An evaluation writes no status, so its folder is known by `env.yaml`.
         with suppress(OSError):
-            if (self.path / ENVIRONMENT).read_bytes().startswith(b"toolkit: "):
+            if (path / ENVIRONMENT).read_bytes().startswith(b"toolkit: "):
                 return
         own = [CONFIG, "config_min.yaml", ENVIRONMENT, "curves.png", METRICS, RESULTS, STATUS]
         for name in [*own, *reports]:
-            if (self.path / name).exists():
+            if (path / name).exists():
                 raise UserError(
-                    f"{self.path / name} was not written by a run, and would be replaced. Move "
+                    f"{path / name} was not written by a run, and would be replaced. Move "
                     "it, or set another OUTPUT_DIR."
                 )
 
@@ -235,7 +236,7 @@ class RunFolder:
         """Return the checkpoint that the run reported, or its newest if it is not finished."""
         name = self.reported().get("weights")
         if name and (self.path / RESULTS).exists():
-            return self.path / str(name)
+            return self.path / name
         return next(iter(resumable(self.path) or self.path.glob(BEST)), None)
 
 
