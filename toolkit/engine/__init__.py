@@ -1,6 +1,6 @@
 """The trainer, its hooks and writers, the launcher, and the parts for a loop of your own."""
 
-from toolkit.launch.launcher import launch
+from toolkit.launch import launch
 from toolkit.utils import default_argument_parser
 from toolkit.utils.errors import Preempted
 

@@ -22,7 +22,7 @@ def ema_decay(settings: CfgNode, update: int) -> float:
         limit = (1 + update) / (10 + update)
     elif settings.WARMUP == "power":
         limit = 1 - (1 + (update - 1) / settings.INV_GAMMA) ** -settings.POWER
-    return float(min(settings.DECAY, limit))
+    return min(settings.DECAY, limit)
 
 
 class Ema:

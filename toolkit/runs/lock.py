@@ -14,7 +14,7 @@ LOCK = ".lock"
 
 Identity = tuple[int, int]
 
-_held: weakref.WeakValueDictionary[Identity, IO[str]] = weakref.WeakValueDictionary()
+_held = weakref.WeakValueDictionary[Identity, IO[str]]()
 
 
 def _close_inherited() -> None:

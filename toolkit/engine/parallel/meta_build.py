@@ -81,12 +81,13 @@ def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
         threading.setprofile(profiler)
     if recorder.problem:  # The model's code may have caught the error.
         raise NotImplementedError
-    if not recorder.compute_in_place(but=task.parameters()):
+    parameters = list(task.parameters())
+    if not recorder.compute_in_place(but=parameters):
         raise recorder.refuse("it keeps a large tensor that cannot be given values afterwards")
-    if any(map(_is_own_meta, [*task.parameters(), *task.buffers()])):
+    if any(map(_is_own_meta, [*parameters, *task.buffers()])):
         raise recorder.refuse(_OWN_META)
-    total = sum(parameter.nbytes for parameter in task.parameters())
-    real = sum(parameter.nbytes for parameter in task.parameters() if not record_of(parameter))
+    total = sum(parameter.nbytes for parameter in parameters)
+    real = sum(parameter.nbytes for parameter in parameters if not record_of(parameter))
     held = min(real + recorder.held_bytes, total)
     if held > max(WORTH_A_WARNING, total // 4):
         logger.warning(

@@ -7,10 +7,10 @@ nothing more keeps serving the others' requests, before any other communication 
 the evaluation.
 """
 
-import datetime
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,7 @@ from torch import Tensor, nn
 
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.checkpoint.shards import is_sharded
-from toolkit.utils import Settings, torch_compat
-from toolkit.utils.comm import LONG_TIMEOUT
+from toolkit.utils import Settings, comm, torch_compat
 
 from .placement import substitute
 
@@ -42,7 +41,7 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
         timeout: the seconds for which a rank waits for the others, except at a barrier.
     """
     sharded = [parameter for parameter in module.parameters() if is_sharded(parameter)]
-    gatherer = _Gatherer(sharded, group, datetime.timedelta(seconds=timeout))
+    gatherer = _Gatherer(sharded, group, timedelta(seconds=timeout))
     lazy = {
         parameter: LazyTensor.like(
             parameter, partial(gatherer.fetch, number), parameter.device
@@ -61,7 +60,7 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
 
 
 class _Gatherer(torch_compat.DispatchMode):
-    def __init__(self, parameters: list[Any], group: Any, timeout: datetime.timedelta) -> None:
+    def __init__(self, parameters: list[Any], group: Any, timeout: timedelta) -> None:
         super().__init__()
         self.parameters = parameters
         self.group = group
@@ -74,10 +73,10 @@ class _Gatherer(torch_compat.DispatchMode):
             name = operator.overloadpacket.__name__
             if not name.startswith(("send", "recv", "wait", "_wrap")):
                 # Ranks wait at a barrier for as long as rank 0 needs to download or fill a cache.
-                self.serve(LONG_TIMEOUT if name == "barrier" else self.timeout)
+                self.serve(comm.LONG_TIMEOUT if name == "barrier" else self.timeout)
         return operator(*args, **kwargs)
 
-    def serve(self, timeout: datetime.timedelta) -> None:
+    def serve(self, timeout: timedelta) -> None:
         """Take part in the other ranks' gathers, until no rank asks for a parameter."""
         while self._exchange(_NOTHING, timeout):
             pass
@@ -100,7 +99,7 @@ class _Gatherer(torch_compat.DispatchMode):
             if torch_compat.times_written(tensor):
                 self.changed[number] = tensor
 
-    def _exchange(self, wanted: int, timeout: datetime.timedelta) -> bool:
+    def _exchange(self, wanted: int, timeout: timedelta) -> bool:
         """Gather every parameter that some rank wants now. Return whether there was any."""
         with torch.inference_mode(False), torch.no_grad():
             requests = [torch.tensor(_NOTHING) for _ in range(self.group.size())]

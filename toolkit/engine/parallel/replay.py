@@ -1,11 +1,11 @@
 """Computing a deferred tensor's values, by replaying the operators that were recorded for it."""
 
 import itertools
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Record:
     number: int = field(default_factory=_numbers.__next__)
 
 
-records: weakref.WeakKeyDictionary[torch.UntypedStorage, Record] = weakref.WeakKeyDictionary()
+records = WeakKeyDictionary[torch.UntypedStorage, Record]()
 
 
 def record_of(tensor: Any) -> Record | None:
@@ -47,7 +47,7 @@ class View:
 
     def __init__(self, tensor: Tensor) -> None:
         record = record_of(tensor)
-        assert record is not None
+        assert record
         self.number = record.number
         self.nbytes = record.nbytes
         self.dtype = tensor.dtype
@@ -99,7 +99,7 @@ class Step:
 
     def run(self, memory: _Memory) -> None:
         """Repeat the call on real memory. The generator ends up as after the original call."""
-        if self.generator is not None and self.random_state is not None:
+        if self.generator and self.random_state is not None:
             self.generator.set_state(self.random_state)
         earlier = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
@@ -113,7 +113,7 @@ class Step:
         finally:
             torch.set_default_dtype(earlier)
         for view, value in zip(self.results, tensors_in(returned), strict=False):
-            if view is not None:
+            if view:
                 view.within(memory).copy_(value)
 
 
@@ -141,7 +141,7 @@ def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
     memory: _Memory = {}
     with _unobserved(), ExitStack() as undo:
         for step in steps:
-            if step.generator is not None:
+            if step.generator:
                 undo.callback(step.generator.set_state, step.generator.get_state())
             step.run(memory)
             for number in {view.number for view in step.views()} - keep:

@@ -4,7 +4,7 @@ import gc
 import operator
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
@@ -32,13 +32,13 @@ _MAX_BYTES = 1 << 16  # A larger container holds data, and would be slow to watc
 
 
 def start_capture(
-    runners: list[PhaseRunner], optimizers: Mapping[str, Optimizer], after_backward: Calls
+    runners: list[PhaseRunner], optimizers: list[Optimizer], after_backward: Calls
 ) -> "Capture | None":
     """Return a `Capture` if the run's settings allow one, and otherwise log the reason."""
     first = runners[0]
-    runtime = runners[0].runtime
+    runtime = first.runtime
     model = runtime.cfg.MODEL
-    groups = [group for each in optimizers.values() for group in each.param_groups]
+    groups = [group for each in optimizers for group in each.param_groups]
     has_closure = any(runner.with_closure for runner in runners)
     if not device.has_graphs(runtime.device):
         reason = "the device has no graphs"
@@ -54,7 +54,7 @@ def start_capture(
     elif has_closure or not all(group.get("fused") or "ns_steps" in group for group in groups):
         reason = "an optimizer is neither muon nor a fused sgd, adam or adamw"
     else:
-        return Capture(first, list(optimizers.values()))
+        return Capture(first, optimizers)
     logger.info("The step stays eager: %s", reason)
     return None
 
@@ -71,6 +71,11 @@ class Capture:
     checkpoint need not know which way a step was taken.
     """
 
+    patience: float = _PATIENCE
+    form: object = None
+    replay: Callable[[], None] | None = None
+    is_proven = False
+
     def __init__(self, runner: PhaseRunner, optimizers: list[Optimizer]) -> None:
         self.task = runner.placement.task
         self.device = runner.runtime.device
@@ -78,10 +83,6 @@ class Capture:
         self.optimizers = optimizers
         self.groups = [group for each in optimizers for group in each.param_groups]
         self.rates = list(torch.zeros(len(self.groups), dtype=torch.float32, device=self.device))
-        self.patience: float = _PATIENCE
-        self.form: object = None
-        self.replay: Callable[[], None] | None = None
-        self.is_proven = False
 
     def run(self, step: Step, chunks: list[Chunk], resting: object) -> None:
         """Do what `step(chunks)` does. `resting` must change whenever other parameters train."""
@@ -123,28 +124,28 @@ class Capture:
     def _prepare(self, step: Step, chunks: list[Chunk]) -> None:
         """Capture the step, or else check its graph. Undo that, and take the step eagerly."""
         mark = self.storage.mark()
-        tensors = self.state.tensors
+        state = self.state
         replayed = None
-        before = self.state.values()
-        trained = [each for each in tensors if each.requires_grad]
+        before = state.values()
+        trained = [each for each in state.tensors if each.requires_grad]
         try:
             with seeding.isolated_rng(), patch.dict(vars(self.task)):
                 if self.replay:
                     self._replay(chunks)
-                    replayed = self.state.values()
+                    replayed = state.values()
                 else:
                     self._capture(step, chunks)
         except Exception as error:  # If the step itself is at fault, it will now fail again.
             self._give_up(error)
         self.storage.rewind(mark)
-        for tensor, values in zip(tensors, before, strict=True):
+        for tensor, values in zip(state.tensors, before, strict=True):
             if not tensor.cpu().equal(values):
                 tensor.data.copy_(values)
         for tensor in trained:  # A phase that fails leaves the others' parameters frozen.
             tensor.requires_grad_()
         step(chunks)
         if replayed:
-            eager = self.state.values()
+            eager = state.values()
             limit = 0 if torch.are_deterministic_algorithms_enabled() else _ROUNDING
             self.is_proven = _distance(eager, replayed) <= limit * _distance(eager, before)
             if self.is_proven:

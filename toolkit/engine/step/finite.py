@@ -1,5 +1,7 @@
 """Detecting a NaN or infinite loss or gradient, without waiting for the GPU at every step."""
 
+from dataclasses import dataclass
+
 import torch
 
 from toolkit.checkpoint.shards import local
@@ -17,13 +19,13 @@ class NotFinite(RunError):
     step = 0
 
 
+@dataclass
 class FiniteGuard:
     """Checks the values that were given to `EventStorage.watch`. All ranks must make each call."""
 
-    def __init__(self, allowed_skips: int, storage: events.EventStorage) -> None:
-        self.allowed_skips = allowed_skips
-        self.storage = storage
-        self.skipped = 0
+    allowed_skips: int
+    storage: events.EventStorage
+    skipped = 0
 
     def check(self, may_skip: bool = False) -> str | None:
         """Raise RunError if a value that was watched since the last call is not finite.

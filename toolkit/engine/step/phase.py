@@ -36,6 +36,8 @@ class PhaseRunner:
     `grad_norm/NAME`.
     """
 
+    _terms_were_checked = False
+
     def __init__(
         self,
         phase: Phase,
@@ -67,7 +69,6 @@ class PhaseRunner:
         self.is_scaled = runtime.amp_dtype is torch.float16
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=self.is_scaled)
         self.on_cpu = runtime.device == CPU
-        self._terms_were_checked = False
         if not phase.splittable and runtime.plan.accumulation_steps > 1:
             raise UserError(
                 f"The loss of the phase {phase.name} needs its whole batch at once, so "

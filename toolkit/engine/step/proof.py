@@ -44,11 +44,12 @@ class Proof:
         is_due: whether `settle` has yet to run.
     """
 
+    is_due = True
+
     def __init__(self, placement: Placement, shortcuts: Sequence[Shortcut]) -> None:
         self.placement = placement
         self.shortcuts = shortcuts
         self.verdicts: dict[str, str | None] = {}
-        self.is_due = True
         self._agreed = f"its losses {CHECKED}" if placement.sharded else CHECKED
         for shortcut in shortcuts:
             if shortcut.required:  # It may change the weights, which the optimizers must follow.
@@ -62,7 +63,7 @@ class Proof:
             UserError: if the split, or a shortcut that the user asked for, changes the step.
         """
         earlier = self.verdicts
-        self.verdicts = {}
+        verdicts = self.verdicts = {}
         self.is_due = False
         runtime = self.placement.runtime
         ranks = runtime.plan.world_size
@@ -70,9 +71,9 @@ class Proof:
         self._switch_to([])
         if ranks * chunks_each > 1:
             split = f"{_SPLIT}{ranks} process(es) and {chunks_each} chunk(s) each"
-            self.verdicts[split] = earlier.get(split) or "not checked"
+            verdicts[split] = earlier.get(split) or "not checked"
             if split not in earlier and runtime.cfg.SOLVER.CHECK_SPLIT:
-                self.verdicts[split] = self.check_split(runners, chunks)
+                verdicts[split] = self.check_split(runners, chunks)
         in_use: list[Shortcut] = []
         take = partial(SideStep(self.placement, runners).plain, chunks[0])
 
@@ -93,14 +94,14 @@ class Proof:
                     raise UserError(f"Cannot use {shortcut.name}: {problem}.{cure}") from None
                 logger.info("Not using %s: %s.", shortcut.name, problem)
                 verdict = None
-            self.verdicts[shortcut.name] = verdict
+            verdicts[shortcut.name] = verdict
             if verdict:
                 in_use.append(shortcut)
         self._switch_to(in_use)
-        if used := [f"{name} ({verdict})" for name, verdict in self.verdicts.items() if verdict]:
+        if used := [f"{name} ({verdict})" for name, verdict in verdicts.items() if verdict]:
             logger.info("Shortcuts: %s.", "; ".join(used))
         for name, verdict in earlier.items():
-            if bool(verdict) != bool(self.verdicts.get(name)) and not name.startswith(_SPLIT):
+            if bool(verdict) != bool(verdicts.get(name)) and not name.startswith(_SPLIT):
                 logger.warning(
                     "The run began %s %s, so it will not match an unbroken one bit for bit.",
                     "with" if verdict else "without",
@@ -211,7 +212,7 @@ class Proof:
                 Chunk(take_rows(pool, rows[each.start : each.stop]), len(each)) for each in wanted
             ]
         except ValueError as error:
-            raise _Problem(str(error)) from None
+            raise _Problem(error) from None
         return whole, own_chunks, mine.start
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -14,15 +15,15 @@ _VERDICT_AFTER_S = 10.0
 _LOADER_SHARE = 0.3
 
 
+@dataclass
 class StepTimer:
     """Times training steps, excluding the validation and saving between them."""
 
-    def __init__(self, batch_size: int, num_workers: int, device: torch.device = CPU) -> None:
-        self.batch_size = batch_size
-        self.num_workers = num_workers
-        self.device = device
-        self._steps = self._row_steps = 0
-        self._paused = self._row_seconds = self._row_waiting = self._seconds = self._waiting = 0.0
+    batch_size: int
+    num_workers: int
+    device: torch.device = CPU
+    _steps = _row_steps = 0
+    _paused = _row_seconds = _row_waiting = _seconds = _waiting = 0.0
 
     def now(self) -> float:
         """Read a clock that stands still inside `paused`."""

@@ -48,7 +48,7 @@ class Reporter:
 
     def report_step(self, evaluated: bool) -> None:
         loop = self.loop
-        storage = self.loop.storage
+        storage = loop.storage
         ends_epoch = loop.ends_epoch
         if loop.begins_epoch and loop.cfg.TENSORBOARD.IMAGES and loop.chunks:
             images = loop.task.input_images(loop.chunks[0].batch)

@@ -23,7 +23,7 @@ class _TerminalBar:
 
         # There is no refresh thread, because a loader worker that was forked while that thread held
         # a lock would hang.
-        columns = ("{task.fields[where]}", BarColumn(), "{task.fields[how]}")
+        columns = "{task.fields[where]}", BarColumn(), "{task.fields[how]}"
         self._progress = Progress(*columns, auto_refresh=False, transient=True)
         self._task = self._progress.add_task("", total=total, where="", how="")
         self._progress.start()

@@ -7,8 +7,7 @@ import secrets
 from torch import Tensor
 
 from toolkit.config.section import to_plain
-from toolkit.utils import credentials, pictures, require
-from toolkit.utils.file_io import write_text
+from toolkit.utils import credentials, file_io, pictures, require
 
 from ..loop import TrainingLoop
 from .base import Metrics, Writer
@@ -29,7 +28,7 @@ class WandbWriter(Writer):
         settings = trainer.cfg.WANDB
         id_file = folder / "wandb/run_id"
         if not id_file.exists():
-            write_text(id_file, secrets.token_hex(8))
+            file_io.write_text(id_file, secrets.token_hex(8))
         self._run = self._wandb.init(
             id=id_file.read_text().strip(),
             resume="allow",
