@@ -29,8 +29,9 @@ class Augmentations:
     """
 
     def __init__(self, cfg: CfgNode, flip_order: Sequence[int]) -> None:
-        entries = enumerate(cfg.INPUT.AUGMENTATIONS)
-        self._transforms = [_build(entry, f"{_KEY}.{n}", cfg) for n, entry in entries]
+        self._transforms = [
+            _build(entry, f"{_KEY}.{n}", cfg) for n, entry in enumerate(cfg.INPUT.AUGMENTATIONS)
+        ]
         self._resizer = None
         self._flip_order = flip_order
         if self._transforms and isinstance(self._transforms[0], _RESIZERS):

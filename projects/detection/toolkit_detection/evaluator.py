@@ -1,7 +1,6 @@
 """The evaluator `coco`: average precision of boxes, masks and keypoints, and the worst misses."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -29,7 +28,6 @@ _KINDS = {
 }
 _COCO_KEYPOINTS = 17
 _SHOWN = 9
-_COLUMNS = 3
 _TILE = (480, 480)
 
 
@@ -129,8 +127,9 @@ class CocoEvaluator(Evaluator):
             for each in target, found:
                 each["entries"] = coco_entries(image_id, turned_back(each, turn, size), self.ids)
             height, width = turned_size(size, turn)
-            name = str(target["path"])
-            images.append({"id": image_id, "file_name": name, "height": height, "width": width})
+            images.append(
+                {"id": image_id, "file_name": str(target["path"]), "height": height, "width": width}
+            )
         truths, results = ([each["entries"] for each in side] for side in zip(*seen, strict=True))
         limit = self.cfg.DETECTION.MAX_DETECTIONS
         metrics: Metrics = {}
@@ -190,13 +189,13 @@ class CocoEvaluator(Evaluator):
             if mistakes := sum(missed) + partners.count(0):
                 outcomes.append((mistakes, select(target, missed), found, partners))
         for _, target, found, partners in sorted(outcomes, key=lambda each: -each[0])[:_SHOWN]:
-            name = os.path.basename(target["path"])
+            name = Path(target["path"]).name
             title = f"{len(target['boxes'])} missed, {partners.count(0)} false: {name}"
             tile = scaled(read_pixels(self.dataset[target["index"]][0], target["spec"]), _TILE)
             tile = draw(tile, select(found, list(map(bool, partners))), (), "green")
             tile = draw(tile, select(found, [each == 0 for each in partners]), self.classes, "blue")
             tiles.append(draw(tile, target, self.classes, "red", title))
         if tiles:
-            sheet = pictures.grid(tiles, _COLUMNS, background=255)
+            sheet = pictures.grid(tiles, columns=3, background=255)
             pictures.write_png(path, sheet)
-            events.log(f"{self.dataset_name}/worst_misses", sheet, kind="image")
+            events.log(f"{self.dataset_name}/worst_misses", sheet, "image")

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from .task import DetectionTask
 
 _TOLERANCE = 1e-3
-_OPSET = 17
 # Rounding can reorder detections whose scores tie, and so change which are kept. Those that tie
 # with the last are therefore excused, as is a share of the others.
 _TIE = 1e-5
@@ -63,10 +62,11 @@ def write_onnx(task: "DetectionTask", path: Path) -> float:
                 input_names=["image", "threshold"],
                 output_names=names,
                 dynamic_axes={"image": [1, 2]} | {name: [0] for name in names},
-                opset_version=_OPSET,
+                opset_version=17,
                 dynamo=False,
             )
-        session, gaps = runtime.InferenceSession(file.getvalue()), []
+        session = runtime.InferenceSession(file.getvalue())
+        gaps = []
         for image in images:
             given = zip(session.get_inputs(), (image, no_threshold), strict=False)
             outputs = session.run(names, {entry.name: value.numpy() for entry, value in given})
@@ -87,9 +87,8 @@ def write_onnx(task: "DetectionTask", path: Path) -> float:
     return max(gaps)
 
 
-def _noise(task: "DetectionTask", height: int, width: int) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.rand(task.spec.in_channels, height, width, generator=generator)
+def _noise(task: "DetectionTask", *size: int) -> Tensor:
+    return torch.rand(task.spec.in_channels, *size, generator=torch.Generator().manual_seed(0))
 
 
 def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
@@ -100,7 +99,8 @@ def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
         return torch.cat([a[..., None].flatten(1) / b.abs().max().clamp(1) for a, b in pairs], 1)
 
     gaps = torch.cdist(rows(live.values()), rows(exported), torch.inf).amin(1)
-    ours, theirs = live["scores"].numpy(), exported[1]
+    ours = live["scores"].numpy()
+    theirs = exported[1]
     lowest = ours.min() + _TIE
     best_gap = abs(ours.max() - theirs.max())
     clear = max(sum(scores > lowest) for scores in (ours, theirs))

@@ -18,6 +18,7 @@ from . import masks
 from .augmentation import Augmentations
 from .geometry import Objects
 
+Sample = tuple[Tensor, Objects]
 Batch = tuple[list[Tensor], list[Objects]]
 
 ITEMS = "Its items must be (image, {'boxes': ..., 'labels': ...}), as those of coco_json are."
@@ -61,7 +62,7 @@ def with_arrays(objects: Objects) -> Objects:
 
 
 @dataclass
-class _Samples(Dataset[tuple[Tensor, Objects]]):
+class _Samples(Dataset[Sample]):
     """Reads a dataset's items as tensors, with masks as RLE.
 
     Attributes:
@@ -79,10 +80,10 @@ class _Samples(Dataset[tuple[Tensor, Objects]]):
         return len(self.dataset)
 
     @staticmethod
-    def collate(samples: list[tuple[Tensor, Objects]]) -> Batch:
+    def collate(samples: list[Sample]) -> Batch:
         return [image for image, _ in samples], [target for _, target in samples]
 
-    def read(self, index: int, unused: Collection[str] = ()) -> tuple[Tensor, Objects]:
+    def read(self, index: int, unused: Collection[str] = ()) -> Sample:
         match self.dataset[index]:
             case image, {"boxes": _, "labels": _} as given:
                 pixels = read_pixels(image, self.spec)
@@ -135,9 +136,9 @@ class TrainingSamples(_Samples):
     """
 
     augment: Augmentations
-    learned: Collection[str] | None = None
+    learned: Collection[str] | None
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Objects]:
+    def __getitem__(self, index: int) -> Sample:
         unused = () if self.learned is None else {"masks", "keypoints"} - set(self.learned)
         pixels, target = self.read(index, unused)
         for key in self.learned or ():
@@ -155,7 +156,7 @@ class EvaluationSamples(_Samples):
     its `index` and `spec`, an evaluator can read the image again.
     """
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Objects]:
+    def __getitem__(self, index: int) -> Sample:
         pixels, target = self.read(index)
         first, *views = (scaled(pixels, limits) for limits in self.limits)
         target.update(size=tuple(pixels.shape[1:]), index=index, views=views, spec=self.spec)

@@ -119,14 +119,15 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         skip = bool(cfg and cfg.DATASETS.SKIP_UNREADABLE)
         total = sum(os.path.getsize(each.path) for each in images if os.path.exists(each.path))
 
-        def read(index: int) -> tuple[Labelled, tuple[int, int], int]:
+        def read(index: int) -> tuple[Labelled, Size, int]:
             # Decoding all of COCO would take minutes at every start. In a large dataset, a JPEG
             # with a valid header and an end marker is therefore accepted, unless unreadable files
             # are to be skipped.
-            file = ImageFile(images[index].path)
+            image = images[index]
+            file = ImageFile(image.path)
             if skip or total < _DECODE_ALL_BELOW or not file.tobytes().endswith(_END_OF_JPEG):
                 file.to_stored(shrink=8)
-            return images[index], file.size, _turn(images[index], file, exif, source)
+            return image, file.size, _turn(image, file, exif, source)
 
         readable = filter(None, screen_images(read, len(images), str(source), skip))
         images, upright, turns = zip(*readable, strict=True)
@@ -143,7 +144,7 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         counts = torch.tensor([len(image.objects) for image in images])
         self._starts = nn.functional.pad(counts.cumsum(0), (1, 0))
         rows = (row for image in images for row in image.objects)
-        self._objects = torch.from_numpy(np.fromiter(rows, np.dtype((np.float64, 8))))
+        self._objects = torch.from_numpy(np.fromiter(rows, (float, 8)))
         heights, widths = torch.tensor(upright).T
         self.aspect_ratios = widths / heights
         self.shorter_sides = heights.minimum(widths)
@@ -165,7 +166,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
 
     def __getitem__(self, index: int) -> tuple[ImageFile, Objects]:
         index = range(len(self))[index]
-        rows = self._objects[self._starts[index] : self._starts[index + 1]]
+        start, stop = self._starts[index : index + 2]
+        rows = self._objects[start:stop]
         image_id, size, turn, outlines, keypoints = json.loads(self._records[index])
         places = list(map(str, range(len(rows))))
         scale = size if self._relative else (1, 1)
@@ -178,7 +180,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
             "path": self.paths[index],
             "turn": turn,
         }
-        if count := len(self.keypoint_names):
+        count = len(self.keypoint_names)
+        if count:
             points = rows.new_tensor([keypoints.get(at, [0] * 3 * count) for at in places])
             target["keypoints"] = points.view(-1, count, 3) * rows.new_tensor([*scale[::-1], 1])
         areas = (rows[:, 2:4] - rows[:, :2]).clamp(0).prod(1)
@@ -199,15 +202,12 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
             ((far <= near) | (near < -_ROUNDING) | (far > far_edges + _ROUNDING)).any(1)
         ]
         if len(faulty):
-            message = (
+            log = log_caveat if len(faulty) > _STRAY_SHARE * len(owners) else logger.info
+            log(
                 f"{source}: {len(faulty)} of {len(owners)} boxes have no area or reach outside "
                 f"their image, as in {self.paths[int(faulty[0])]}. Training uses what lies inside, "
                 "and scoring takes them as they are."
             )
-            if len(faulty) > _STRAY_SHARE * len(owners):
-                log_caveat(message)
-            else:
-                logger.info(message)
 
 
 def class_name(written: object) -> str:
@@ -241,22 +241,22 @@ def _check_names(classes: Sequence[str], source: object) -> None:
 
 
 def _keypoint_names(images: Sequence[Labelled], names: Sequence[str], source: object) -> list[str]:
-    found: Sequence[str] = []
+    found: list[str] = []
     for image in images:
         for count in map(len, image.keypoints.values()):
-            found = found or names or list(map(str, range(count // 3)))
+            found = found or list(names or map(str, range(count // 3)))
             if count != 3 * len(found):
                 raise UserError(
                     f"{source}: an object in {image.path} has {count} numbers for its keypoints. "
                     f"Give x, y and visibility for each of {len(found)} keypoints."
                 )
-    return list(found)
+    return found
 
 
 def _turn(image: Labelled, file: ImageFile, exif: Exif, source: object) -> int:
     """The EXIF orientation to apply to an image's objects, or 1 to leave them as they are."""
     turn = file.orientation
-    stored = turned_size(file.size, file.orientation)
+    stored = turned_size(file.size, turn)
     possible = {file.size, stored}
     stated = [image.size, *(m["size"] for m in image.masks.values() if isinstance(m, dict))]
     for height, width in filter(None, stated):

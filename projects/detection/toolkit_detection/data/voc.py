@@ -14,7 +14,7 @@ from toolkit.data import (
     find_images,
     pair_by_stem,
 )
-from toolkit.utils import UserError, did_you_mean, file_io
+from toolkit.utils import Size, UserError, did_you_mean, file_io
 
 from .files import BoxFiles, Exif, Labelled, class_name, finite_numbers
 
@@ -106,7 +106,7 @@ def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
     return names
 
 
-def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[float], bool]]]:
+def _parse(path: str) -> tuple[Size | None, list[tuple[str, list[float], bool]]]:
     """The stated (H, W) or None, and each object's class, corners and `difficult` flag."""
     try:
         tree = ElementTree.parse(path).getroot()

@@ -1,6 +1,5 @@
 """YOLO's text labels: a file for each image, with a line for each object."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -23,7 +22,6 @@ from .files import BoxFiles, Exif, Labelled, class_name
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")
 _SURELY_PIXELS = 2.0
-_VISIBILITIES = {0, 1, 2}
 
 
 @DATASET_REGISTRY.register()
@@ -94,7 +92,7 @@ def yolo_folder(
         # Labels without their image are reported as any missing image is. Other notes are not.
         words = file_io.read_text(path).partition("\n")[0].split()
         if len(words) > 4 and words[0].isdecimal():
-            images.append(Labelled(os.path.join(image_folder, f"{name}.*"), name))
+            images.append(Labelled(f"{image_folder / name}.*", name))
     ids = {name: number for number, name in names.items()}
     dataset = BoxFiles(images, list(names.values()), image_folder, ids, True, exif, cfg)
     dataset.keypoint_flip = settings.get("flip_idx", [])
@@ -111,8 +109,7 @@ def _folders(root: Path, split: str) -> tuple[Path, Path]:
 
 
 def _existing(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Path]:
-    candidates = (find_folder(folder, name) for folder in folders for name in names)
-    return filter(Path.is_file, candidates)
+    return filter(Path.is_file, (find_folder(folder, name) for folder in folders for name in names))
 
 
 def _read_settings(folders: Sequence[Path]) -> Settings:
@@ -156,7 +153,8 @@ def _read_objects(
             kind, *values = map(float, line.split())
             if kind not in numbers:
                 raise ValueError(f"there is no class {kind:g} among the {len(numbers)} names")
-            place, count = len(image.objects), len(values)
+            place = len(image.objects)
+            count = len(values)
             if count < 4 or (count != 4 + np.prod(kpt_shape) if kpt_shape else count % 2):
                 raise ValueError(f"it has {count + 1} numbers")
             if kpt_shape:
@@ -171,7 +169,8 @@ def _read_objects(
                 x, y, width, height = values[:4]
                 box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
             else:
-                image.masks[place], xs, ys = [values], values[::2], values[1::2]
+                image.masks[place] = [values]
+                xs, ys = values[::2], values[1::2]
                 box = min(xs), min(ys), max(xs), max(ys)
             image.objects.append((*box, numbers.index(kind), 0, 0, 0))
         except ValueError as error:
@@ -188,4 +187,4 @@ def _may_be_pose(values: list[float]) -> bool:
     are_in_box = all(
         (abs(point - centre) <= 0.6 * size).all() or not point.any() for point in points
     )
-    return are_in_box or (len(values) % 3 == 1 and set(values[6::3]) <= _VISIBILITIES)
+    return are_in_box or (len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2})

@@ -87,7 +87,8 @@ class TransformersDetector(nn.Module):
             self.fixed_size = [round_up(side, _COARSEST_STRIDE) for side in (sides[0], sides[-1])]
         names = {label: original.id2label.get(label, "") for label in range(original.num_labels)}
         facts = published_facts(names, size.get("shortest_edge") or size.get("height") or 800)
-        old, new = facts["classes"], list(classes) or facts["classes"]
+        old = facts["classes"]
+        new = list(classes) or old
 
         def build(classes: Sequence[str]) -> Any:
             config = hub.build_config(library, described["config"])

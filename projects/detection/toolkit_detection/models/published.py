@@ -56,8 +56,9 @@ def published_detector(
     """
     # The one-stage detectors with sigmoids have a row for the background too, but never use it.
     first = int(not name.startswith(("retinanet", "fcos")))
-    facts = published_facts(dict(list(enumerate(weights.meta["categories"]))[first:]))
-    old, new = facts["classes"], list(classes) or facts["classes"]
+    facts = published_facts(dict(enumerate(weights.meta["categories"][first:], first)))
+    old = facts["classes"]
+    new = list(classes) or old
     arguments = {"weights_backbone": None, "num_classes": first + len(new), **(options or {})}
     if "keypoint_names" in weights.meta:
         facts["keypoint_names"] = weights.meta["keypoint_names"]

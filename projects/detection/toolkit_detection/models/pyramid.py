@@ -87,8 +87,9 @@ class Pyramid(nn.Module):
         maps = {}
         for level, found in enumerate(self.read_maps(self.body, images)):
             size = tuple(side // self.strides[level] for side in images.shape[2:])
-            fits = found.shape[2:] == size
-            maps[str(level)] = found if fits else F.interpolate(found, size, mode="bilinear")
+            if found.shape[2:] != size:
+                found = F.interpolate(found, size, mode="bilinear")
+            maps[str(level)] = found
         levels = list(self.fpn(maps).values())
         for index, convolution in enumerate(self.coarser):
             levels.append(convolution(levels[-1].relu() if index else levels[-1]))
@@ -169,7 +170,7 @@ class MapReader:
             ]
             with torch.enable_grad():
                 maps = self(model, probe)
-                total = torch.stack([each.sum() for each in maps]).sum()
+                total: Any = sum(map(torch.sum, maps))
                 if total.requires_grad:
                     total.backward()
         for parameter in model.parameters():
