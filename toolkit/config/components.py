@@ -4,20 +4,19 @@ import enum
 import inspect
 import re
 import sys
-import types
-import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean, file_io
 from toolkit.utils.errors import Mistakes
-from toolkit.utils.registry import UnknownNameError, owner, signature_of
+from toolkit.utils.registry import UnknownNameError, find_key, owner, signature_of
 
-from .keys import CONVERTERS, choose, find_key, shorten, to_path
+from .keys import CONVERTERS, choose, shorten, to_path
 from .limits import Limits
 from .node import CfgNode
 from .plugins import plugin_that_offers
@@ -51,8 +50,9 @@ class Bound:
         if is_the_callable:
             missing = missing[count:]
         if missing:
-            name = missing[0]
-            raise UserError(f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}.")
+            raise UserError(
+                f"{self.name} needs the argument {missing[0]}. Set {self.key}.ARGS.{missing[0]}."
+            )
         if is_the_callable:
             return partial(self.factory, **arguments)
         try:
@@ -153,10 +153,10 @@ def _other_spellings(registry: Registry, name: str, key: str) -> Iterable[str]:
 def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> object:
     """Return a parameter's type, even if it is postponed as text, or Any if that is unknown."""
     function = factory.__init__ if inspect.isclass(factory) else factory
-    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
         names = getattr(sys.modules.get(owner(function)), "__dict__", {})
-        hint = typing.get_type_hints(holder, names, include_extras=True)["it"]
+        hint = get_type_hints(holder, names, include_extras=True)["it"]
     except (NameError, TypeError, AttributeError):
         return Any
     return Any if hint is parameter.empty else hint
@@ -164,28 +164,28 @@ def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> ob
 
 def _convert(value: Any, annotation: object, registry: Registry, path: str) -> Any:
     """Convert `value` to the annotated type, or raise a ValueError that says what was expected."""
-    origin = typing.get_origin(annotation) or annotation
-    options = typing.get_args(annotation)
-    if origin is typing.Annotated:
+    origin = get_origin(annotation) or annotation
+    options = get_args(annotation)
+    if origin is Annotated:
         registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
         result = _convert(value, options[0], registry, path)
         limits = options[1]
         if isinstance(limits, Limits) and not limits.lowest <= result <= limits.highest:
             raise ValueError(limits.expected)
         return result
-    if origin in (typing.Union, types.UnionType):
+    if origin in (Union, UnionType):
         expected = []
-        for option in sorted(options, key=lambda option: _misfit(value, option)):
+        for option in sorted(options, key=partial(_misfit, value)):
             try:
                 return _convert(value, option, registry, path)
             except ValueError as error:
                 expected.append(str(error))
         raise ValueError(" or ".join(dict.fromkeys(expected)))
-    if origin is typing.Literal:
+    if origin is Literal:
         return choose(value, {str(option): option for option in options})
     if isinstance(origin, enum.EnumType):
         return choose(value, origin.__members__)
-    if origin is types.NoneType:
+    if origin is NoneType:
         if str(value).lower() != "none":
             raise ValueError("null")
         return None
@@ -223,7 +223,7 @@ def _misfit(value: object, option: object) -> int:
     origin = getattr(option, "__origin__", option)  # For `Count`, this is `int`.
     if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
         return 0
-    if origin in (types.NoneType, typing.Literal) or (origin is float and type(value) is int):
+    if origin in (NoneType, Literal) or (origin is float and type(value) is int):
         return 1
     return 2 if origin in (*CONVERTERS, Path) else 3
 

@@ -9,18 +9,19 @@ from decimal import Decimal
 from typing import Any
 
 from toolkit.utils import UserError, file_io
+from toolkit.utils.registry import find_key
 
 from . import lengths
 from .yaml_text import Plain, infer
 
-_TRUE = ("true", "yes", "on", "1")
-_FALSE = ("false", "no", "off", "0")
-
 
 def to_bool(value: object) -> bool:
-    if str(value).lower() not in _TRUE + _FALSE:
-        raise ValueError("true or false")
-    return str(value).lower() in _TRUE
+    text = str(value).lower()
+    if text in ("true", "yes", "on", "1"):
+        return True
+    if text in ("false", "no", "off", "0"):
+        return False
+    raise ValueError("true or false")
 
 
 def to_int(value: object) -> int:
@@ -64,7 +65,7 @@ def untyped(value: object) -> Any:
     if isinstance(value, Mapping):
         return {str(key): untyped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(untyped(item) for item in value)
+        return tuple(map(untyped, value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if value is not None and type(value) not in (bool, int, float, str):
@@ -133,13 +134,6 @@ class Key:
         except ValueError as error:
             expected = f"{error}, or auto" if self.auto else error
             raise UserError(f"{name} is {shorten(value)}; expected {expected}.") from None
-
-
-def find_key(tree: Mapping[str, object], name: str) -> str | None:
-    """Return the key of `tree` that equals `name`, preferring the same case, or None."""
-    if name in tree:
-        return name
-    return next((known for known in tree if known.lower() == name.lower()), None)
 
 
 def choose(value: object, options: Mapping[str, object]) -> object:

@@ -10,7 +10,7 @@ from toolkit.utils.errors import Mistakes, errors_in
 
 from . import plugins, yaml_text
 from .keys import Key, find_key
-from .overrides import apply_overrides, pair_up, parse_value
+from .overrides import apply_override, pair_up, parse_value
 from .recipes import find_config, recipe_name
 from .section import Section, flatten, merge
 
@@ -60,7 +60,13 @@ def source_of(cfg: Section) -> tuple[str, str] | None:
 def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
     add_plugins(cfg, plugins_of([], words))
     pairs = [(key, value) for key, value in pair_up(words) if key.upper() != "PLUGINS"]
-    apply_overrides(cfg, pairs)
+    mistakes = Mistakes()
+    # Apply names before arguments. Changing a component's name drops its arguments, and that must
+    # affect only the inherited ones, not those given on the same command line.
+    for path, value in sorted(pairs, key=lambda pair: pair[0].upper().count(".ARGS")):
+        with mistakes:
+            apply_override(cfg, path, value)
+    mistakes.raise_all()
     follow_task(cfg, dict(pairs))
 
 

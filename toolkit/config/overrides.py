@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from toolkit.utils import UserError, did_you_mean
-from toolkit.utils.errors import Mistakes
 
 from .keys import find_key
 from .section import Section, is_component, merge
@@ -38,17 +37,7 @@ def parse_value(value: object, path: str) -> Any:
     return parse_tuple(Plain(value), path)
 
 
-def apply_overrides(cfg: Section, pairs: Iterable[tuple[str, Any]]) -> None:
-    mistakes = Mistakes()
-    # Apply names before arguments. Changing a component's name drops its arguments, and that must
-    # affect only the inherited ones, not those given on the same command line.
-    for path, value in sorted(pairs, key=lambda pair: pair[0].upper().count(".ARGS")):
-        with mistakes:
-            _apply(cfg, path, value, "")
-    mistakes.raise_all()
-
-
-def _apply(node: Section, path: str, value: object, prefix: str) -> None:
+def apply_override(node: Section, path: str, value: object, prefix: str = "") -> None:
     """Set the value at the dotted `path` below `node`, whose own path is `prefix`."""
     first, _, rest = path.partition(".")
     name = find_key(node, first) or first
@@ -63,11 +52,11 @@ def _apply(node: Section, path: str, value: object, prefix: str) -> None:
             value = {part: value}
         merge(node, {name: value}, prefix)
     elif isinstance(current, Section):
-        _apply(current, rest, value, f"{prefix}{name}.")
+        apply_override(current, rest, value, f"{prefix}{name}.")
     elif isinstance(current, str) and node.is_new_allowed():
         # This is a nested component, written as just its name.
         merge(node, {name: {"NAME": current}}, prefix)
-        _apply(node, path, value, prefix)
+        apply_override(node, path, value, prefix)
     elif isinstance(current, tuple) and all(isinstance(entry, dict) for entry in current):
         selector, _, inner = rest.partition(".")
         entries = list(current)
@@ -79,7 +68,7 @@ def _apply(node: Section, path: str, value: object, prefix: str) -> None:
             entry = entries[index] = type(node)(entry, new_allowed=True)
         elif not find_key(entry, inner.partition(".")[0]):
             inner = f"ARGS.{inner}" if inner else "NAME"
-        _apply(entry, inner, value, f"{prefix}{name}.{selector}.")
+        apply_override(entry, inner, value, f"{prefix}{name}.{selector}.")
         merge(node, {name: entries}, prefix)
     else:
         raise UserError(f"{prefix}{name} is a value, with no key {rest} under it.")

@@ -184,7 +184,7 @@ def to_plain(value: object) -> Any:
     """Return `value` as plain dicts, lists and scalars."""
     if isinstance(value, dict):
         return {name: to_plain(item) for name, item in entries(value)}
-    return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return list(map(to_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:

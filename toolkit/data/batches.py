@@ -1,9 +1,9 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
 import random
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Columns(Dataset[Any]):
+class Columns(Dataset):
     """A dataset of tensors with a row for each sample, nested in lists and dicts as a batch is."""
 
     tensors: object
@@ -79,12 +79,20 @@ def collate_of(dataset: Any) -> Collate:
     return index.fact("collate") or index.fact("collate_fn", default_collate)
 
 
+def in_order(indices: range, plan: BatchPlan) -> tuple[list[Request], BatchPlan]:
+    """Cut `indices` into evaluation batches. Also return `plan` without the needless workers."""
+    size = plan.test_batch_size
+    parts = (indices[start : start + size] for start in range(0, len(indices), size))
+    requests = [Request((plan.seed, "evaluation"), part.start, np.array(part)) for part in parts]
+    return requests, replace(plan, num_workers=min(plan.num_workers, len(requests[1:])))
+
+
 def read_chunks(
-    dataset: Any, collate: Collate, requests: Iterable[Request], plan: BatchPlan, workers: int
-) -> Generator[list[Chunk], None, None]:
+    dataset: Any, collate: Collate, requests: Iterable[Request], plan: BatchPlan
+) -> Iterator[list[Chunk]]:
     """Yield the chunks of each request, on the device."""
     while type(dataset).__getitem__ is Subset.__getitem__:
-        requests = _inside(np.asarray(dataset.indices, dtype=np.int64), requests)
+        requests = _inside(np.asarray(dataset.indices, np.int64), requests)
         dataset = dataset.dataset
     has_tensors = type(dataset).__getitem__ in (TensorDataset.__getitem__, Columns.__getitem__)
     if has_tensors and collate is default_collate:
@@ -94,7 +102,7 @@ def read_chunks(
             [_rows_of(tensors, each.indices[part]) for part in each.slices()] for each in requests
         )
     else:
-        results = map_in_workers(_SampleReader(dataset, collate), requests, plan, workers)
+        results = map_in_workers(_SampleReader(dataset, collate), requests, plan)
     with closing(results):
         for chunks in results:
             yield to_device(chunks, plan.device)
@@ -186,9 +194,9 @@ def _stack_arrays(arrays: Sequence[np.ndarray], collate_fn_map: object) -> Tenso
 
 def _reads_batches(dataset: Any) -> bool:
     """Whether the dataset has a `__getitems__` that does not bypass a subclass's `__getitem__`."""
-    for kind in type(dataset).__mro__:
-        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
-            return "__getitems__" in vars(kind)
+    for members in map(vars, type(dataset).__mro__):
+        if "__getitems__" in members or "__getitem__" in members:
+            return "__getitems__" in members
     return False
 
 

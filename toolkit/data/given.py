@@ -202,7 +202,7 @@ class GivenTrainingData(GivenData):
 class _Order:
     """A sampler that gives the epochs of a plain loop over a DataLoader, from any epoch on."""
 
-    def __init__(self, loader: DataLoader[Any], sampler: Any = None) -> None:
+    def __init__(self, loader: DataLoader, sampler: Any = None) -> None:
         if sampler is None:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.sampler = sampler

@@ -181,7 +181,7 @@ def _number(*contents: object) -> int:
     return int(digest(*contents)[:15], 16)
 
 
-class Without(IterableDataset[Any]):
+class Without(IterableDataset):
     """A stream without the samples whose numbers are among `ids`."""
 
     def __init__(self, stream: Iterable[object], ids: np.ndarray) -> None:

@@ -217,7 +217,7 @@ def class_names(names: Iterable[object]) -> list[str]:
     return [composed(str(name)) for name in names]
 
 
-def locate(joined: ConcatDataset[Any], index: int) -> tuple[int, int]:
+def locate(joined: ConcatDataset, index: int) -> tuple[int, int]:
     """Return the number of the part that holds a sample, and the sample's index in that part."""
     index = range(len(joined))[index]
     ends = joined.cumulative_sizes

@@ -130,7 +130,7 @@ class MapLoader(TrainLoader):
                 self._draw_epoch(epoch)
             indices = self._indices
             bounds = self._bounds
-            count = len(self._bounds) - 1
+            count = len(bounds) - 1
             if count != self._drawn_steps:
                 log_caveat(
                     "The sampler gives epochs of different lengths. Each is cut or repeated to the "
@@ -150,7 +150,7 @@ class MapLoader(TrainLoader):
     def _draw_epoch(self, epoch: int) -> None:
         """Draw an epoch's indices, and find the places among them at which the batches meet."""
         plan = self.plan
-        size = self.plan.batch_size
+        size = plan.batch_size
         with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
             if hasattr(self.sampler, "set_epoch"):
                 self.sampler.set_epoch(epoch)
@@ -195,4 +195,4 @@ class MapLoader(TrainLoader):
             )
             for _, epoch, position, indices in self.step_indices(start)
         )
-        return read_chunks(self.dataset, self.collate, requests, plan, plan.num_workers)
+        return read_chunks(self.dataset, self.collate, requests, plan)

@@ -265,7 +265,7 @@ def _ids_on_all_ranks(dataset: object) -> np.ndarray:
     # A stream may give each rank its own samples, or all ranks the same ones.
     ids, *others = comm.all_gather(sample_ids(dataset))
     new = [each[:, ~np.isin(each[0], ids[0])] for each in others]
-    return np.concatenate([ids, *new], axis=1)
+    return np.hstack([ids, *new])
 
 
 def _change(before: Record, now: Record) -> str:

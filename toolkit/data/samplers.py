@@ -184,8 +184,7 @@ def grouped(
             return order
         # Set the last, partial batch aside before sorting. Otherwise the samples that it leaves out
         # of the epoch would always be the largest.
-        whole = order[: batches * size]
-        rest = order[batches * size :]
+        whole, rest = order.tensor_split([batches * size])
         pools = whole.split(size * max(min(pool, batches // 4), 1))
         rows = torch.cat([part[values[part].argsort(stable=True)] for part in pools]).view(-1, size)
         return torch.cat([rows[torch.randperm(batches, generator=generator)].flatten(), rest])

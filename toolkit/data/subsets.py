@@ -41,11 +41,11 @@ class _Forwarding:
         return value
 
 
-class Selected(_Forwarding, Subset[Any]):
+class Selected(_Forwarding, Subset):
     """Some samples of a dataset."""
 
 
-class Joined(_Forwarding, ConcatDataset[Any]):
+class Joined(_Forwarding, ConcatDataset):
     """The samples of several datasets that number their classes alike."""
 
 
@@ -105,7 +105,7 @@ def select(dataset: Any, rows: Sequence[int] | np.ndarray) -> Any:
         `ImageFiles` or a `ResidentImages` keeps its class.
     """
     # This kind of array yields plain ints, which is what a dataset expects as an index.
-    indices = array("q", np.asarray(rows, dtype=np.int64).tobytes())
+    indices = array("q", np.asarray(rows, np.int64).tobytes())
     return merged(Selected(dataset, indices), [dataset])
 
 

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,27 +17,43 @@ from torch.utils.data import DataLoader, Dataset
 from toolkit.config.plugins import load_plugin, loaded_plugins
 from toolkit.config.section import keys_read
 from toolkit.utils import UserError, seeding, torch_compat
-from toolkit.utils import device as devices
+from toolkit.utils.device import pins_memory
 from toolkit.utils.signals import STOP_SIGNALS, blocked_in_children
 
 from .plan import BatchPlan
 
+#: A job's result, a UserError's message, and the config keys that the job was the first to read.
+Answer = tuple[Any, str | None, Iterable[tuple[str, str]]]
+
 
 def map_in_workers(
-    function: Callable[[Any], Any], jobs: Iterable[Any], plan: BatchPlan, workers: int | None = None
-) -> Generator[Any, None, None]:
+    function: Callable[[Any], Any], jobs: Iterable[Any], plan: BatchPlan
+) -> Generator[Any]:
     """Yield `function(job)` for each job, in order, computed ahead in worker processes.
 
-    `workers` defaults to `plan.num_workers`. Job i goes to worker i modulo `workers`, and with 0
-    workers the jobs run in this process. In both cases `function` must seed the global generators
-    before it draws from them, which does not affect the random numbers that training draws.
+    Job i goes to worker i modulo `plan.num_workers`, and with 0 workers the jobs run in this
+    process. In both cases `function` must seed the global generators before it draws from them,
+    which does not affect the random numbers that training draws.
 
     For a GPU, the workers' results are put in pinned memory but are not moved to the device.
     Closing the iterator ends the workers.
     """
-    workers = plan.num_workers if workers is None else workers
-    if workers:
-        answers = _start(function, jobs, plan, workers)
+    answers: Iterator[Answer]
+    if plan.num_workers:
+        loader = DataLoader(
+            _Jobs(function),
+            batch_size=None,
+            sampler=jobs,
+            num_workers=plan.num_workers,
+            collate_fn=_unchanged,
+            pin_memory=pins_memory(plan.device),
+            worker_init_fn=_shield,
+            multiprocessing_context=plan.start_method,
+            # Without its own generator, the DataLoader would draw from the global one.
+            generator=seeding.generator(plan.seed, "workers"),
+        )
+        with blocked_in_children(plan.start_method):
+            answers = iter(loader)
     else:
         answers = ((function(job), None, ()) for job in jobs)
     scratch = np.random.MT19937(0)
@@ -54,7 +70,7 @@ def map_in_workers(
             keys_read.update(keys)
             yield result
     finally:
-        if workers:
+        if plan.num_workers:
             torch_compat.stop_loader_workers(answers)
 
 
@@ -65,49 +81,28 @@ class _Plugins:
         return _load_plugins, (loaded_plugins(),)
 
 
-def _load_plugins(names: list[str]) -> list[str]:
-    return [load_plugin(name).__name__ for name in names]
+def _load_plugins(names: list[str]) -> None:
+    for name in names:
+        load_plugin(name)
 
 
-class _Jobs(Dataset[Any]):
+class _Jobs(Dataset):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         # The plugins come first, so that their classes exist when `function` is unpickled.
         self.plugins = _Plugins()
         self.function = function
         self.keys_known = set(keys_read)
 
-    def __getitem__(self, job: Any) -> tuple[Any, str | None, frozenset[tuple[str, str]]]:
-        """Return the result, a UserError's message, and the config keys that were newly read.
-
-        If the error were raised here, torch would add a traceback to it.
-        """
+    def __getitem__(self, job: Any) -> Answer:
+        """Do a job. If a UserError were raised here, torch would add a traceback to it."""
         try:
             result, refusal = self.function(job), None
         except UserError as error:
             result = None
             refusal = str(error)
-        new_keys = frozenset(keys_read - self.keys_known)
+        new_keys = keys_read - self.keys_known
         self.keys_known |= new_keys
         return result, refusal, new_keys
-
-
-def _start(
-    function: Callable[[Any], Any], jobs: Iterable[Any], plan: BatchPlan, workers: int
-) -> Any:
-    loader = DataLoader(
-        _Jobs(function),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=devices.pins_memory(plan.device),
-        worker_init_fn=_shield,
-        multiprocessing_context=plan.start_method,
-        # Without its own generator, the DataLoader would draw from the global one.
-        generator=seeding.generator(plan.seed, "workers"),
-    )
-    with blocked_in_children(plan.start_method):
-        return iter(loader)
 
 
 def _unchanged(result: object) -> Any:

@@ -107,10 +107,9 @@ class ArgumentParser(argparse.ArgumentParser):
         Raises:
             SystemExit: After printing the help, or the usage and an error.
         """
-        words = None if args is None else list(args)
-        parsed, unknown = self.parse_known_intermixed_args(words, namespace)
+        parsed, unknown = self.parse_known_intermixed_args(args, namespace)
         if unknown:
-            hints = [self._flag_hint(word, "opts" in vars(parsed)) for word in unknown]
+            hints = [self._flag_hint(word, hasattr(parsed, "opts")) for word in unknown]
             self.error(f"unrecognized arguments: {' '.join(unknown)}{''.join(hints)}")
         return parsed
 
@@ -119,7 +118,7 @@ class ArgumentParser(argparse.ArgumentParser):
         flag = word.partition("=")[0]
         if not flag.startswith("--"):
             return ""
-        name = flag.removeprefix("--").replace("-", "_")
+        name = flag[2:].replace("-", "_")
         key = name if "." in name else USUAL_NAMES.get(name.lower())
         close = difflib.get_close_matches(flag, self._option_string_actions, 1, cutoff=0.75)
         if takes_overrides and key:

@@ -7,6 +7,7 @@ import html
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import cycle
 from pathlib import Path
@@ -67,8 +68,8 @@ class Chart:
     def _panel(self, left: int, top: int, title: str, axis: str, lines: Lines) -> None:
         right = left + _WIDTH - 90
         bottom = top + _HEIGHT - 85
-        self._texts.append(((left + right) / 2, top - 15, title, "m"))
-        self._texts.append(((left + right) / 2, bottom + 30, axis, "m"))
+        middle = (left + right) / 2
+        self._texts += [(middle, top - 15, title, "m"), (middle, bottom + 30, axis, "m")]
         means = {label: mean_curve(curves) for label, curves in lines.items()}
         points = [point for curve in means.values() for point in curve]
         if not points:
@@ -95,6 +96,7 @@ class Chart:
             text = f"{10**tick:.3g}" if is_logarithmic else f"{tick:g}"
             self._texts.append((left - 6, y, text, "r"))
         for label, curve in means.items():
+            colour = self._colours[label]
             lower, line, upper = (
                 [place(x, scale(max(y + side * deviation, least))) for x, y, deviation in curve]
                 for side in (-1, 0, 1)
@@ -102,8 +104,8 @@ class Chart:
             if len(line) == 1:  # A single point is shown as a dash.
                 line = [(x + shift, y) for x, y in line for shift in (-4, 4)]
             if upper != lower:
-                self._shapes.append((upper + lower[::-1], f"{self._colours[label]}26", 0))
-            self._shapes.append((line, self._colours[label], 2))
+                self._shapes.append((upper + lower[::-1], f"{colour}26", 0))
+            self._shapes.append((line, colour, 2))
 
     def picture(self) -> Image.Image:
         picture = Image.new("RGB", (self.width * _SCALE, self.height * _SCALE), "white")
@@ -148,7 +150,7 @@ def mean_curve(curves: Sequence[Curve]) -> list[tuple[float, float, float]]:
     A position is left out if one of its values is not finite.
     """
     points = []
-    for x in sorted({x for curve in curves for x in curve}):
+    for x in sorted(set().union(*curves)):
         values = [curve[x] for curve in curves if x in curve]
         if all(map(math.isfinite, values)):
             mean = statistics.fmean(values)
@@ -169,8 +171,6 @@ def _ticks(low: float, high: float) -> list[float]:
 @cache
 def font(size: int = 12) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # These have more alphabets.
-        try:
+        with suppress(OSError):
             return ImageFont.truetype(name, size)
-        except OSError:
-            continue
     return ImageFont.load_default(size)

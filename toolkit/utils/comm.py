@@ -69,7 +69,7 @@ def _group(name: str = "host") -> Any:
 def set_timeout(seconds: float) -> None:
     """Set how long a rank waits for the others before it gives up on the job."""
     if get_world_size() > 1:
-        for group in (_group(), _group("world")):
+        for group in _group(), _group("world"):
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
 
@@ -137,7 +137,7 @@ def all_gather(value: T) -> list[T]:
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
-    dist.all_gather_object(values, value, group=_group())
+    dist.all_gather_object(values, value, _group())
     return values
 
 
@@ -195,7 +195,7 @@ class _Gather(torch.autograd.Function):
         padded = tensor.new_zeros(max(ctx.lengths), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
         parts = [torch.empty_like(padded) for _ in ctx.lengths]
-        dist.all_gather(parts, padded, group=_group() if tensor.is_cpu else None)
+        dist.all_gather(parts, padded, _group() if tensor.is_cpu else None)
         return torch.cat([part[:length] for part, length in zip(parts, ctx.lengths, strict=True)])
 
     @staticmethod

@@ -36,7 +36,7 @@ _SETTING = re.compile(
 )
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(1024)
 def _mark(secret: str) -> str:
     if _MARK.search(secret):
         return secret
@@ -45,8 +45,7 @@ def _mark(secret: str) -> str:
 
 
 def _hide_parameter(match: re.Match[str]) -> str:
-    name = match[1] or ""
-    value = match[2]
+    name, value = match.groups("")
     if len(value) <= _LONGEST_PLAIN_VALUE and not _SECRET_PARAMETER.search(name):
         return match[0]
     return match[0].removesuffix(value) + _mark(value)
@@ -68,7 +67,7 @@ def hide(text: str, name: str = "") -> str:
 
 def has_mark(value: object) -> bool:
     """Whether `value` is a text from which a secret has been removed."""
-    return isinstance(value, str) and _MARK.search(value) is not None
+    return isinstance(value, str) and bool(_MARK.search(value))
 
 
 def _map_texts(function: Callable[[str, str], str], tree: object, name: str = "") -> Any:

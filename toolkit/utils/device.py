@@ -3,10 +3,12 @@
 No other file of the toolkit tests for a kind of device, such as CUDA, by its name.
 """
 
+import math
 import os
 import resource
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -84,7 +86,9 @@ def select(name: str, began_on: str = "") -> torch.device:
     if device.index is not None and comm.get_local_size() > 1:
         raise UserError(f"With several processes, set MODEL.DEVICE cuda and {_VISIBLE_GPUS}.")
     if device.index is None and _collective_backend(device):
-        index = comm.get_local_rank() % visible if _is_bound_by_slurm() else comm.get_local_rank()
+        index = comm.get_local_rank()
+        if _is_bound_by_slurm():
+            index %= visible
     if index >= visible:
         raise UserError(
             f"This process needs GPU {index}, but only {visible} are visible. Lower --num-gpus, or "
@@ -105,14 +109,13 @@ def _automatic(began_on: str) -> torch.device:
 
 def _is_bound_by_slurm() -> bool:
     """Return whether this rank is a task of srun that sees only the GPUs which are meant for it."""
-    env = os.environ
     rank = str(comm.get_local_rank())
-    if env.get("SLURM_LOCALID", rank) != rank:  # The task has started ranks of its own.
+    if os.getenv("SLURM_LOCALID", rank) != rank:  # The task has started ranks of its own.
         return False
     # From version 23.11 on, Slurm exports --gpus-per-task and --gpu-bind as trackable resources.
-    resources = env.get("SLURM_TRES_PER_TASK", "") + env.get("SLURM_TRES_BIND", "")
+    resources = os.getenv("SLURM_TRES_PER_TASK", "") + os.getenv("SLURM_TRES_BIND", "")
     options = "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND"
-    return "gpu" in resources or any(name in env for name in options)
+    return "gpu" in resources or any(name in os.environ for name in options)
 
 
 def _collective_backend(device: torch.device) -> str | None:
@@ -236,7 +239,7 @@ def total_memory(device: torch.device) -> float:
     The result is infinite if the device shares the host's memory or does not report a size.
     """
     properties = getattr(torch.get_device_module(device), "get_device_properties", None)
-    return properties(device).total_memory if properties else float("inf")
+    return properties(device).total_memory if properties else math.inf
 
 
 def describe_peak_memory(device: torch.device) -> str:
@@ -324,10 +327,10 @@ def synchronize(device: torch.device) -> None:
 def read_numbers(values: Sequence[Any]) -> list[float]:
     """Convert numbers and one-element tensors to floats, with one transfer from the device."""
     numbers = list(values)
-    places: dict[torch.dtype, list[int]] = {}
+    places = defaultdict(list)
     for place, value in enumerate(numbers):
         if isinstance(value, torch.Tensor) and not value.is_cpu:
-            places.setdefault(value.dtype, []).append(place)
+            places[value.dtype].append(place)
     if places:
         # Transfer raw bytes, because no dtype that all devices support holds every value exactly.
         rows = [torch.stack([numbers[i].reshape(()) for i in each]) for each in places.values()]
@@ -342,7 +345,7 @@ def read_numbers(values: Sequence[Any]) -> list[float]:
 # The device's random generator
 
 
-def _backends_in_use() -> dict[str, Any]:
+def backends_in_use() -> dict[str, Any]:
     """Return the accelerator's torch module by its type, or nothing if it is not in use yet.
 
     Asking an unused accelerator for its generator would initialize the accelerator.
@@ -355,18 +358,13 @@ def _backends_in_use() -> dict[str, Any]:
     return {found.type: backend} if in_use() else {}
 
 
-def seed_generator(seed: int) -> None:
-    for backend in _backends_in_use().values():
-        backend.manual_seed(seed)
-
-
 def generator_state() -> dict[str, torch.Tensor]:
     """Return `{device type: generator state}` for the accelerator in use, or an empty dict."""
-    return {kind: backend.get_rng_state() for kind, backend in _backends_in_use().items()}
+    return {kind: backend.get_rng_state() for kind, backend in backends_in_use().items()}
 
 
 def set_generator_state(state: State) -> None:
-    for kind, backend in _backends_in_use().items():
+    for kind, backend in backends_in_use().items():
         if kind in state:
             backend.set_rng_state(state[kind])
 

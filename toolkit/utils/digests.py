@@ -65,7 +65,7 @@ def _contents(value: object) -> list[str | bytes | memoryview]:
         return [ascii(value)]
     entries = _entries(value)
     if entries:
-        return [digest(entry) for entry in entries]
+        return list(map(digest, entries))
     return [value.tobytes() if hasattr(value, "tobytes") else pickle.dumps(value)]
 
 

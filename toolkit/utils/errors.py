@@ -92,7 +92,7 @@ def did_you_mean(name: str, known: Iterable[str], list_up_to: int = 12) -> str:
         A sentence with up to three close names, or else with all names, or else an empty string.
     """
     by_lower = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0.6)
+    close = difflib.get_close_matches(name.lower(), by_lower)
     if close:
         return f"Did you mean {' or '.join(by_lower[match] for match in close)}?"
     if 0 < len(by_lower) <= list_up_to:

@@ -57,7 +57,7 @@ class Means:
 
     def add(self, name: str, value: float, keep_earlier: bool) -> None:
         total, count = self.totals.get(name, (0.0, 0)) if keep_earlier else (0.0, 0)
-        self.totals[name] = (total + value, count + 1)
+        self.totals[name] = total + value, count + 1
 
     def pop(self) -> Metrics:
         means = {name: total / count for name, (total, count) in sorted(self.totals.items())}

@@ -251,10 +251,11 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         check_writable(path)
-        os.replace(temporary, path)
+        temporary.replace(path)
     except OSError as error:
-        reason = error.strerror or error
-        raise RunError(f"Cannot write {path}: {reason}. Earlier files are intact.") from error
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. Earlier files are intact."
+        ) from error
     finally:
         with suppress(OSError):
             temporary.unlink()

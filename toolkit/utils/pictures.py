@@ -86,7 +86,7 @@ def thumbnail(
         pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).float().clamp_min(1e-12)
     picture = to_pil(pixels).convert("RGB")
     scale = TILE / max(picture.size)
-    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    size = [max(round(side * scale), 1) for side in picture.size]
     return picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
 
 
@@ -159,7 +159,7 @@ def gif_bytes(frames: Iterable[Tensor], fps: float = 8) -> bytes:
 def draw_text(
     picture: Image.Image, place: tuple[float, float], text: str, anchor: str, colour: str = "black"
 ) -> None:
-    ImageDraw.Draw(picture).text(place, text, fill=colour, font=font(), anchor=anchor)
+    ImageDraw.Draw(picture).text(place, text, colour, font(), anchor)
 
 
 def fitted(text: str, width: int) -> str:

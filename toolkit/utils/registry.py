@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -74,8 +74,9 @@ class Registry(FvcoreRegistry):
         if isinstance(obj, str):
             obj, name = None, obj
         if obj is None:
-            return lambda decorated: self.register(decorated, name=name)
-        name = self._spelling(name or obj.__name__)
+            return partial(self.register, name=name)
+        name = name or obj.__name__
+        name = find_key(self._obj_map, name) or name
         taken = self._obj_map.get(name, obj)
         if taken is not obj and not _is_redefinition(taken, obj):
             raise UserError(
@@ -122,11 +123,8 @@ class Registry(FvcoreRegistry):
             raise UnknownNameError(f"There is no {self.kind} named {name!r}. {hint}".rstrip())
         return found
 
-    def _spelling(self, name: str) -> str:
-        return next((known for known in self._obj_map if known.lower() == name.lower()), name)
-
     def _find(self, name: str) -> Any:
-        if (known := self._spelling(name)) in self._obj_map:
+        if known := find_key(self._obj_map, name):
             return self._obj_map[known]
         prefix, _, rest = name.partition("/")
         if rest and prefix.lower() in self.families:
@@ -149,6 +147,13 @@ class Registry(FvcoreRegistry):
 
 class UnknownNameError(UserError):
     """A registry has no entry of the name that was asked for."""
+
+
+def find_key(keys: Collection[str], name: str) -> str | None:
+    """Return the one of `keys` that is `name` in any letter case, preferably its own, or None."""
+    if name in keys:
+        return name
+    return next((key for key in keys if key.lower() == name.lower()), None)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

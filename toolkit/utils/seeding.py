@@ -27,7 +27,7 @@ def derive_seed(*parts: int | str) -> int:
         A seed of 32 bits, which is all that the CPU generators use. It is the same in every
             process.
     """
-    text = "/".join(str(part) for part in parts)
+    text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2s(text.encode(), digest_size=4).digest())
 
 
@@ -63,7 +63,8 @@ def seed_all(seed: int) -> None:
         seed: A number from 0 to 2**32 - 1, such as `derive_seed` returns.
     """
     seed_host(seed)
-    device.seed_generator(seed)
+    for backend in device.backends_in_use().values():
+        backend.manual_seed(seed)
 
 
 def get_rng_state() -> State:

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
 
 from . import output
 
@@ -34,11 +33,11 @@ def stop_requested() -> bool:
     return bool(_received)
 
 
-def _record(number: int, frame: FrameType | None) -> None:
+def _record(number: int, frame: object) -> None:
     _received.append(number)
 
 
-def _on_signal(number: int, frame: FrameType | None) -> None:
+def _on_signal(number: int, frame: object) -> None:
     if number == signal.SIGINT and signal.SIGINT in _received:
         if not _ends_process:
             raise KeyboardInterrupt

@@ -36,7 +36,6 @@ Record = Mapping[str, Any]
 """One row of a table: its values by the names of their columns."""
 
 Rows = Iterator[tuple[int, Record]]
-_Line = tuple[int, list[str]]
 
 
 def column_key(name: str) -> str:
@@ -82,8 +81,10 @@ class Table:
         """
         for number, item in enumerate(self.source, 1):
             if not isinstance(item, str | Mapping):
-                kind = type(item).__name__
-                raise UserError(f"{self.place(number)} is a {kind}. Give texts, or dicts of them.")
+                raise UserError(
+                    f"{self.place(number)} is a {type(item).__name__}. Give texts, or dicts of "
+                    "them."
+                )
             yield number, {"text": item} if isinstance(item, str) else item
 
     @cached_property
@@ -177,8 +178,10 @@ class Table:
             )
         value = record[column]
         if not isinstance(value, str | int | float | None):
-            kind = type(value).__name__
-            raise UserError(f"{self.place(number)}: {column!r} is a {kind}. Give one text there.")
+            raise UserError(
+                f"{self.place(number)}: {column!r} is a {type(value).__name__}. Give one text "
+                "there."
+            )
         if value is None or value != value:  # Only NaN differs from itself.
             return ""
         text = str(value).replace("\r\n", "\n")
@@ -356,7 +359,9 @@ class _CsvTable(Table):
         merit = bool(named), len(cells) > 1, data is not None, widths.count(width)
         return _Layout(merit, delimiter, width, line, cells)
 
-    def _lines(self, file: IO[str], delimiter: str, **dialect: Any) -> Iterator[_Line]:
+    def _lines(
+        self, file: IO[str], delimiter: str, **dialect: Any
+    ) -> Iterator[tuple[int, list[str]]]:
         """Yield the number and the cells of each row that is not blank."""
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, **dialect)
         for row in reader:

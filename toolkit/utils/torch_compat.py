@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, backend_registration
-from torch.utils.data._utils import collate as _collate
-from torch.utils.data._utils import worker as _loader_worker
+from torch.utils.data._utils import collate, worker
 
 from .aliases import Settings
 from .attributes import temporarily
@@ -77,8 +76,8 @@ def step_on_cpu(optimizer: torch.optim.Optimizer) -> None:
 
 def collating(kinds: Sequence[type], function: Callable[..., Any]) -> Callable[[Any], Any]:
     """Return `default_collate`, with `function` for the values of these types."""
-    functions = _collate.default_collate_fn_map | dict.fromkeys(kinds, function)
-    return partial(_collate.collate, collate_fn_map=functions)
+    functions = collate.default_collate_fn_map | dict.fromkeys(kinds, function)
+    return partial(collate.collate, collate_fn_map=functions)
 
 
 # Modules
@@ -146,7 +145,7 @@ def stop_loader_workers(iterator: Any) -> None:
 
 def worker_info_as(info: Any) -> AbstractContextManager[None]:
     """Make `get_worker_info()` return `info`, which may be None, within the block."""
-    return temporarily(_loader_worker, _worker_info=info)
+    return temporarily(worker, _worker_info=info)
 
 
 def pose_as_rank(rank: int, world_size: int) -> None:
@@ -159,7 +158,7 @@ def pose_as_rank(rank: int, world_size: int) -> None:
 def collectives_so_far() -> int:
     """Return how many collective operations this rank has begun in torch's default group."""
     world: Any = dist.group.WORLD
-    return int(world._get_sequence_number_for_group()) if dist.is_initialized() else 0
+    return world._get_sequence_number_for_group() if dist.is_initialized() else 0
 
 
 def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
@@ -207,7 +206,8 @@ def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
     """
     _pass_over_other_operators()
     new = handlers.keys() - _registered.keys()
-    _registered.update({name: _register(name) for name in new})
+    for name in new:
+        _registered[name] = _register(name)
     _active_handlers.append(handlers)
     try:
         with torch._C._IncludeDispatchKeyGuard(_INTERCEPTION_KEY):
@@ -307,7 +307,7 @@ def operator_arguments(operator: Any) -> list[Any]:
 
     Each has a `name`, and an `alias_info` that tells whether the operator writes to the argument.
     """
-    return list(operator._schema.arguments)
+    return operator._schema.arguments
 
 
 def times_written(tensor: Tensor) -> int:
@@ -344,7 +344,7 @@ class WatchedTensor(Tensor):
 def offset_in_file(tensor: Tensor) -> int:
     """Return the byte offset in its file of a tensor that `torch.load` put on the meta device."""
     storage: Any = tensor.untyped_storage()
-    return int(storage._checkpoint_offset)
+    return storage._checkpoint_offset
 
 
 # The dispatcher, for the stand-in device

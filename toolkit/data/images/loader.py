@@ -18,7 +18,8 @@ from toolkit.utils import Size, UserError, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors, to_device
 
-from ..loader import Chunk, MapLoader, StepIndices
+from ..batches import Chunk, Request, in_order
+from ..loader import MapLoader, StepIndices
 from ..plan import BatchPlan
 from ..samplers import Sampler
 from ..stream import StreamLoader, eval_batches
@@ -27,7 +28,7 @@ from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .reading import Job, is_resident, read_batches
 from .spec import ImageSpec
-from .transforms.base import BatchMix, build_augmentations
+from .transforms.base import Batch, BatchMix, build_augmentations
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop
 from .transforms.per_image import refusal
@@ -65,20 +66,20 @@ class ImageLoader(MapLoader):
             maker.check_target(read_item(dataset, 0)[1])
         is_doubtful = self.pipeline.needs_single_images and not self.pipeline.spec.is_for_photos
         count = _TRIALS if is_doubtful else 1
-        trials = [Job((), i, np.array([0]), maker.draw(0, i, 1).numpy()) for i in range(count)]
+        trials = [
+            (Request((), i, np.array([0])), maker.draw(0, i, 1).numpy()) for i in range(count)
+        ]
         list(read_batches(dataset, maker, trials, BatchPlan(1)))
-        if is_resident(dataset, maker):
-            self._keep_resident(dataset)
-
-    def _keep_resident(self, dataset: ResidentImages) -> None:
-        """Put the images on the device, unless they would take over a quarter of its memory."""
+        if not is_resident(dataset, maker):
+            return
+        # The images go to the device, unless they would take over a quarter of its memory.
         images = dataset.images
         targets = dataset.targets
-        device = self.plan.device
-        specs = [pipeline.spec for pipeline in self.maker.pipelines]
+        device = plan.device
+        specs = [pipeline.spec for pipeline in maker.pipelines]
         made = sum(spec.in_channels * math.prod(spec.image_size) for spec in specs)
         values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
-        self._block_steps = max(1, values // (len(self.plan.rows) * max(images[0].numel(), made)))
+        self._block_steps = max(1, values // (len(plan.rows) * max(images[0].numel(), made)))
         if images.nbytes + targets.nbytes > devices.total_memory(device) / 4:
             device = devices.CPU
         self._source = ResidentImages(ops.channels_last(images.to(device)), targets.to(device), ())
@@ -86,7 +87,7 @@ class ImageLoader(MapLoader):
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         plan = self.plan
         maker = self.maker
-        size = len(self.plan.rows)
+        size = len(plan.rows)
         step = start
         # After each parallel operation, torch's threads spin for a while on cores that the workers
         # need, so one thread is used if the workers fill the cores. That is done only if images are
@@ -99,7 +100,7 @@ class ImageLoader(MapLoader):
         jobs, jobs_ahead = itertools.tee(self._jobs(start))
         for loaded in read_batches(self._source, maker, jobs_ahead, plan, size):
             views, targets = to_device(loaded, plan.device)
-            draws = torch.from_numpy(next(jobs).draws)
+            draws = torch.from_numpy(next(jobs)[1])
             with devices.using_threads(1) if spares_cores else nullcontext():
                 views, targets = maker.augment(views, targets, draws)
             for first in range(0, len(draws), size):
@@ -114,11 +115,14 @@ class ImageLoader(MapLoader):
             block = list(itertools.islice(steps, self._block_steps))
             indices = np.concatenate([each.indices for each in block])
             draws = np.concatenate([self._draws(each) for each in block])
-            yield Job((self.plan.seed, "sample", block[0].epoch), block[0].position, indices, draws)
+            yield (
+                Request((self.plan.seed, "sample", block[0].epoch), block[0].position, indices),
+                draws,
+            )
 
     def _draws(self, step: StepIndices) -> Tensor:
         plan = self.plan
-        rows = self.plan.rows
+        rows = plan.rows
         draws = self.maker.draw(plan.seed, step.step, plan.batch_size)[rows.start : rows.stop]
         for transform, columns in self.pipeline.tied_to_samples:
             draws[:, columns] = transform.draws_for(plan.seed, step.epoch, step.indices)
@@ -305,7 +309,7 @@ def image_eval_batches(
     *,
     num_classes: int = 0,
     channels_last: bool = True,
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Iterator[Batch]:
     """Read this rank's part of an image dataset for evaluation, without augmentation.
 
     Each rank reads a consecutive part of a dataset of known length, and no sample is repeated to
@@ -336,9 +340,6 @@ def image_eval_batches(
 def _read_in_order(
     dataset: Dataset, indices: range, plan: BatchPlan, maker: BatchMaker
 ) -> Iterator[Views]:
-    size = plan.test_batch_size
-    batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-    seed = plan.seed, "evaluation"
-    jobs = (Job(seed, each.start, np.array(each), np.empty((len(each), 0))) for each in batches)
-    plan = replace(plan, num_workers=min(plan.num_workers, len(batches[1:])))
+    requests, plan = in_order(indices, plan)
+    jobs = ((each, np.empty((len(each.indices), 0))) for each in requests)
     return read_batches(dataset, maker, jobs, plan)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from toolkit.utils import UserError, seeding
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import to_device
 
+from ..batches import Request
 from ..plan import BatchPlan
 from ..workers import map_in_workers
 from . import ops
@@ -21,18 +22,8 @@ from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .datasets.screening import SKIP_HINT
 from .decoding import ImageLike, UnreadableImageError
 
-
-class Job(NamedTuple):
-    """A request to read the dataset's items at `indices` as one batch.
-
-    The i-th item is read with a seed derived from `(*seed_parts, position + i)`. The arrays are
-    NumPy's, because a tensor would be sent to a worker through shared memory, which is slower.
-    """
-
-    seed_parts: tuple[int | str, ...]
-    position: int
-    indices: np.ndarray
-    draws: np.ndarray
+#: The items to read as one batch, and their rows of draws. As in a `Request`, the array is NumPy's.
+Job = tuple[Request, np.ndarray]
 
 
 def is_resident(dataset: Dataset, maker: BatchMaker) -> bool:
@@ -51,7 +42,16 @@ def read_batches(
     overwritten as soon as the next is asked for.
     """
     if is_resident(dataset, maker):
-        yield from _select(dataset, maker, jobs, plan.device)
+        columns = [ops.to_nhwc(dataset.images), dataset.targets]
+        if dataset.targets.ndim == 1:
+            columns[1] = check_targets(dataset.targets, maker.pipeline.num_classes)
+        for request, draws in jobs:
+            indices = torch.from_numpy(request.indices)
+            rows = [each.index_select(0, to_device(indices, each.device)) for each in columns]
+            pixels, own = to_device(rows, plan.device)
+            yield maker.load_batch(
+                ops.to_nchw(pixels), check_targets(own, 0), torch.from_numpy(draws)
+            )
         return
     # Allocating new shared memory for each batch would cost a fifth as much as decoding the JPEGs,
     # so each view has a buffer with a slot for every batch that can be under way. A run on a GPU
@@ -65,9 +65,9 @@ def read_batches(
         for spec in specs
     ]
     free = list(range(count))
-    requests = ((job, free.pop() if free else None) for job in jobs)
+    with_slots = ((job, free.pop() if free else None) for job in jobs)
     read = partial(_read, dataset, maker, buffers)
-    for slot, sent, targets in map_in_workers(read, requests, plan):
+    for slot, sent, targets in map_in_workers(read, with_slots, plan):
         views = [
             ops.to_nchw(buffer[slot]) if images is None else images
             for images, buffer in zip(sent, buffers, strict=True)
@@ -77,34 +77,21 @@ def read_batches(
             free.append(slot)
 
 
-def _select(
-    dataset: ResidentImages, maker: BatchMaker, jobs: Iterable[Job], device: torch.device
-) -> Iterator[Views]:
-    pixels = ops.to_nhwc(dataset.images)
-    targets = dataset.targets
-    if targets.ndim == 1:
-        targets = check_targets(targets, maker.pipeline.num_classes)
-    for job in jobs:
-        indices = torch.from_numpy(job.indices)
-        rows = [each.index_select(0, to_device(indices, each.device)) for each in (pixels, targets)]
-        images, own = to_device(rows, device)
-        yield maker.load_batch(
-            ops.to_nchw(images), check_targets(own, 0), torch.from_numpy(job.draws)
-        )
-
-
 def _read(
-    dataset: Dataset, maker: BatchMaker, buffers: Sequence[Tensor], request: tuple[Job, int | None]
+    dataset: Dataset,
+    maker: BatchMaker,
+    buffers: Sequence[Tensor],
+    with_slot: tuple[Job, int | None],
 ) -> tuple[int | None, list[Tensor | None], Tensor]:
     """Load a job's images. A view that fits into its slot is written there, and given as None."""
-    job, slot = request
+    (request, draws), slot = with_slot
     may_draw = maker.pipeline.needs_single_images or not is_plain(dataset, ImageFiles)
 
     # This is a generator so that an item's transforms run before the next item's seed is set.
     def items() -> Iterator[tuple[ImageLike, object]]:
-        for position, index in enumerate(job.indices.tolist(), job.position):
+        for position, index in enumerate(request.indices.tolist(), request.position):
             if may_draw:
-                seeding.seed_host(seeding.derive_seed(*job.seed_parts, position))
+                seeding.seed_host(seeding.derive_seed(*request.seed, position))
             yield read_item(dataset, index)
 
     def stack(images: list[Tensor], buffer: Tensor) -> Tensor | None:
@@ -116,7 +103,7 @@ def _read(
         return None
 
     try:
-        views, targets = maker.load(items(), torch.from_numpy(job.draws))
+        views, targets = maker.load(items(), torch.from_numpy(draws))
     except UnreadableImageError as error:
         raise UserError(f"{error}\n{SKIP_HINT}") from error
     return slot, list(map(stack, views, buffers)), targets

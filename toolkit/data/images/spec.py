@@ -401,7 +401,7 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     )
 
 
-@lru_cache(maxsize=16)
+@lru_cache(16)
 def _row_coefficients(spec: ImageSpec, white: int, width: int, device: torch.device) -> Tensor:
     """Return the factors and the offsets that normalise a row of interleaved channels."""
     mean, std = np.tile([spec.mean, spec.std], width)
@@ -412,7 +412,7 @@ def configured_fields(cfg: CfgNode) -> Settings:
     """Return the fields of `ImageSpec` that the `INPUT` keys set."""
     keys = cfg.INPUT
     fields = {
-        "image_size": tuple(keys.SIZE) * (2 if len(keys.SIZE) == 1 else 1),
+        "image_size": keys.SIZE * 2 if len(keys.SIZE) == 1 else keys.SIZE,
         "in_channels": keys.CHANNELS,
         "mean": keys.MEAN,
         "std": keys.STD,

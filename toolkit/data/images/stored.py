@@ -77,7 +77,7 @@ def is_deep_colour(image: Any, data: bytes) -> bool:
     if len(image.getbands()) == 1:
         return False
     if image.format == "PPM":
-        return bool(image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255)
+        return image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255
     if image.format == "JPEG2000":
         # This byte of the codestream's header holds the first band's number of bits, minus 1.
         return data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7
@@ -100,7 +100,7 @@ def pillow_reads_whole(tiff: Any) -> bool:
 def read_npy(path: str) -> Stored:
     """Read a .npy file of shape (H, W), (H, W, bands) or (bands, H, W)."""
     # Mapping the file checks its header against its size before any memory is allocated.
-    values = np.load(path, mmap_mode="r", allow_pickle=False)
+    values = np.load(path, mmap_mode="r")
     while values.ndim > 3 and len(values) == 1:
         values = values[0]
     if values.ndim not in (2, 3) or not values.size:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
 from toolkit.utils import UserError, comm, logger
 from toolkit.utils.tree import to_device
 
-from ..batches import Chunk, Collate, Request, collate_of, collated, read_chunks
+from ..batches import Chunk, Collate, collate_of, collated, in_order, read_chunks
 from ..plan import BatchPlan
 from .fingerprints import fingerprint
 from .layout import UNREPEATABLE, examine_ranks, gathered
@@ -53,19 +52,19 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
     """
     collate = collate or collate_of(dataset)
     if not isinstance(dataset, IterableDataset):
-        shard = plan.test_shard(len(dataset))
-        size = plan.test_batch_size
-        requests = [
-            Request(
-                (plan.seed, "evaluation"), start, np.arange(start, min(start + size, shard.stop))
-            )
-            for start in shard[::size]
-        ]
-        workers = min(plan.num_workers, max(len(requests) - 1, 0))
-        for chunks in read_chunks(dataset, collate, requests, plan, workers):
+        requests, plan = in_order(plan.test_shard(len(dataset)), plan)
+        for chunks in read_chunks(dataset, collate, requests, plan):
             yield from chunks
         return
-    items = _own_items(dataset, plan)
+    splitter = _splitter(dataset, plan)
+    # With this batch size, the ranks that stride over the stream take one item each in turn.
+    in_turns = replace(plan, batch_size=plan.world_size)
+    reader = StreamReader(dataset, in_turns, Layout(splitter or "itself"))
+    items = reader.items(plan.test_batch_size)
+    if splitter is None:
+        items = (item for item in items if fingerprint(item) % plan.world_size == plan.rank)
+    elif plan.max_test_samples:
+        items = islice(items, len(plan.test_shard(plan.max_test_samples)))
     while samples := list(islice(items, plan.test_batch_size)):
         yield to_device(collated(samples, len(samples), collate), plan.device)
 
@@ -75,20 +74,6 @@ def check_eval_streams(datasets: Iterable[object], plan: BatchPlan) -> None:
     for dataset in datasets:
         if isinstance(dataset, IterableDataset):
             _splitter(dataset, plan)
-
-
-def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:
-    ranks = plan.world_size
-    limit = plan.max_test_samples
-    splitter = _splitter(dataset, plan)
-    # With this batch size, the ranks that stride over the stream take one item each in turn.
-    in_turns = replace(plan, batch_size=ranks)
-    items = StreamReader(dataset, in_turns, Layout(splitter or "itself")).items(
-        plan.test_batch_size
-    )
-    if splitter is None:
-        return (item for item in items if fingerprint(item) % ranks == plan.rank)
-    return islice(items, len(plan.test_shard(limit)) if limit else None)
 
 
 def _splitter(dataset: IterableDataset, plan: BatchPlan) -> Splitter | None:
@@ -101,13 +86,11 @@ def _splitter(dataset: IterableDataset, plan: BatchPlan) -> Splitter | None:
         splitter, is_sure, repeats = examine_ranks(dataset, plan)
         # If the order changes with each reading, the ranks may each have a different one.
         may_be_whole = not is_sure or (splitter == "stride" and not repeats)
-        if plan.max_test_samples:
+        if plan.max_test_samples and splitter == "shard":
             # Take every n-th item, so that any number of ranks scores the same samples.
-            _splitters[key] = "stride" if splitter == "shard" else splitter
-        else:
-            _splitters[key] = (
-                None if may_be_whole and _is_whole(dataset, plan, repeats) else splitter
-            )
+            splitter = "stride"
+        is_whole = may_be_whole and not plan.max_test_samples and _is_whole(dataset, plan, repeats)
+        _splitters[key] = None if is_whole else splitter
         weakref.finalize(dataset, _splitters.pop, key, None)
     return _splitters[key]
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, cycle
 from operator import methodcaller
@@ -58,10 +58,9 @@ class _Pool:
         self.standing_job: Job | None = None
         self._asked: dict[int, Job] = {}
         self._results: list[deque[Any]] = [deque() for _ in range(count)]
-        turns = cycle(range(count))
-        jobs = ((number, self._asked.pop(number, self.standing_job)) for number in turns)
-        workers = count if worker.plan.num_workers else 0
-        self.answers = map_in_workers(worker, jobs, worker.plan, workers)
+        jobs = ((n, self._asked.pop(n, self.standing_job)) for n in cycle(range(count)))
+        plan = replace(worker.plan, num_workers=count if worker.plan.num_workers else 0)
+        self.answers = map_in_workers(worker, jobs, plan)
 
     def receive(self, number: int) -> Any:
         """Wait for the next result of reader `number`, and return it."""
@@ -153,7 +152,7 @@ class StreamLoader(TrainLoader):
             endings: dict[int, Delivery] = {}
             while len(endings) < len(numbers):
                 number = self._turn
-                self._turn = (self._turn + 1) % len(numbers)
+                self._turn = (number + 1) % len(numbers)
                 if number not in endings:
                     delivery = pool.receive(number)
                     if delivery.chunks is None:
@@ -177,9 +176,8 @@ class StreamLoader(TrainLoader):
                     "processes. A stream must also start again each time that it is read to its "
                     "end."
                 )
-            self._epoch = self._epoch + 1
-            self._turn = 0
-            self._leftover_steps = 0
+            self._epoch += 1
+            self._turn = self._leftover_steps = 0
 
     def _collated(self, items: list[Any]) -> list[Chunk]:
         plan = self.plan
@@ -203,8 +201,9 @@ class StreamLoader(TrainLoader):
         started = time.monotonic()
         own = pool.ask({number: Job("replay", each) for number, each in lost.items()})
         are_exact, costs = zip(*chain(*gathered(own, self.plan)), strict=True)
-        seconds = time.monotonic() - started
-        logger.info("The replay read %d items, and took %.1f s.", sum(costs), seconds)
+        logger.info(
+            "The replay read %d items, and took %.1f s.", sum(costs), time.monotonic() - started
+        )
         if not all(are_exact):
             log_caveat(
                 "The training stream does not give the items that it gave before the stop, so this "
@@ -239,7 +238,6 @@ class StreamLoader(TrainLoader):
             log_caveat("The stream is split anew for this process count, so it starts a new pass.")
             self._epoch = 1 + max(gathered(self._epoch, self.plan))
             self._layout = None
-            self._turn = 0
-            self._leftover_steps = 0
+            self._turn = self._leftover_steps = 0
         elif self._layout and self._layout.readers != self._most_readers:
             logger.info("The stream keeps its %d readers per process.", self._layout.readers)

@@ -51,15 +51,15 @@ class Layout:
         return kept
 
 
+@dataclass
 class WorkerInfo:
     """The result of `get_worker_info()` in a reader. It records whether `num_workers` is read."""
 
-    def __init__(self, count: int, index: int, dataset: object) -> None:
-        self.id = index
-        self.seed = index
-        self.dataset = dataset
-        self._count = count
-        self.count_was_read = False
+    _count: int
+    id: int
+    dataset: object
+    seed = 0
+    count_was_read = False
 
     @property
     def num_workers(self) -> int:
@@ -141,8 +141,9 @@ class StreamReader:
                 item = next(self._iterator, _END)
                 if item is _END:
                     break
+                is_kept = self._pattern[self.read % len(self._pattern)]
                 self.read += 1
-                if self._pattern[(self.read - 1) % len(self._pattern)]:
+                if is_kept:
                     items.append(item)
                     self._note(item)
         return items

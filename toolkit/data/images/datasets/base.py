@@ -115,9 +115,9 @@ class ImageFiles(Dataset):
             labels = np.full(len(self.paths), UNLABELLED)
         if len(labels) != len(self.paths):
             raise ValueError(f"there are {len(self.paths)} paths but {len(labels)} labels")
-        self.labels = np.asarray(labels, dtype=np.int64)
+        self.labels = np.asarray(labels, np.int64)
         self.classes = list(classes)
-        self.weights = None if weights is None else np.asarray(weights, dtype=np.float64)
+        self.weights = None if weights is None else np.asarray(weights, float)
         self.preprocessing: Settings = {}
 
     def __len__(self) -> int:
@@ -167,4 +167,4 @@ def split_item(item: Any) -> tuple[ImageLike, Any]:
             "The items of an image dataset must be (image, label) or (image, mask), not a "
             f"{type(item).__name__} of {len(item)}. For other items, use TASK.NAME supervised."
         )
-    return item[0], item[1]
+    return tuple(item)

@@ -54,7 +54,6 @@ def build_dataset(
     """
     entry = spec if isinstance(spec, Mapping) else {"NAME": os.fspath(spec)}
     name = entry["NAME"]
-    skip = cfg.DATASETS.SKIP_UNREADABLE
     is_path = os.sep in name or is_manifest(name) or os.path.exists(name)
     if name in DATASET_REGISTRY or not is_path:
         dataset = build_component(
@@ -70,13 +69,20 @@ def build_dataset(
         if path.is_dir():
             if entry.get("ARGS"):
                 raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")
-            dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
+            dataset = read_folder(path)
+            if targets == "sets" and dataset.classes:
+                dataset = FilesWithVectors(dataset, np.eye(len(dataset.classes), dtype=bool))
+            elif targets != "class":
+                raise UserError(
+                    f"{key}: {path} is a folder, but this task needs a CSV file with the labels."
+                )
         elif is_manifest(path.name):
             dataset = read_manifest(cfg, path, entry, key, targets, names)
         else:
             raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
     if index_of(dataset).size == 0:
         raise UserError(f"{key}: the dataset {name} is empty.")
+    skip = cfg.DATASETS.SKIP_UNREADABLE
     return _screened(dataset, name, skip) if is_plain(dataset, ImageFiles) else dataset
 
 
@@ -100,11 +106,3 @@ def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
     readable = np.array(screen_images(check, len(dataset), name, skip), bool)
     dataset.examples = sorted(examples.values())
     return dataset if readable.all() else select(dataset, np.flatnonzero(readable))
-
-
-def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
-    if targets == "class":
-        return folder
-    if targets == "numbers" or not folder.classes:
-        raise UserError(f"{where} is a folder, but this task needs a CSV file with the labels.")
-    return FilesWithVectors(folder, np.eye(len(folder.classes), dtype=bool))

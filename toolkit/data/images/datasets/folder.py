@@ -113,21 +113,17 @@ def read_folder(folder: StrPath) -> ImageFiles:
         raise UserError(f"{root} has no images. These are read: {' '.join(FILE_EXTENSIONS)}")
     if list(counts) == ["."]:
         return ImageFiles(paths)
-    _refuse_splits(root, list(counts))
+    cures = [
+        f"DATASETS.{key} {os.path.join(root, name)}"
+        for key, usual in SPLIT_FOLDERS.items()
+        for name in counts
+        if name.lower() in usual
+    ]
+    if len(cures) > 1:
+        raise UserError(f"{root} holds splits, not classes. Set {' '.join(cures)}")
     if counts["."]:
         raise UserError(
             f"{root} has class folders, and {counts['.']} file(s) that are in none of them, such "
             f"as {paths[0]}. Move those into their classes' folders, or elsewhere."
         )
     return ImageFiles(paths, np.repeat(np.arange(len(counts)), list(counts.values())), list(counts))
-
-
-def _refuse_splits(root: str, subfolders: list[str]) -> None:
-    cures = [
-        f"DATASETS.{key} {os.path.join(root, name)}"
-        for key, usual in SPLIT_FOLDERS.items()
-        for name in subfolders
-        if _AROUND_SPLIT.sub("", name.lower()) in usual
-    ]
-    if len(cures) > 1:
-        raise UserError(f"{root} holds splits, not classes. Set {' '.join(cures)}")

@@ -39,7 +39,7 @@ def huggingface(
     uncertain: Literal[0, 1] | None = None,
     target_kind: TargetKind = "class",
     model_targets: Sequence[str] = (),
-) -> Dataset[Any]:
+) -> Dataset:
     """One split of a Hugging Face dataset of images.
 
     It needs the `datasets` extra.

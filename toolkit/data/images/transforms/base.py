@@ -19,6 +19,9 @@ from toolkit.utils.registry import owner
 
 from ..spec import ImageSpec
 
+#: Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W).
+Batch = tuple[Tensor, Tensor]
+
 
 class BatchTransform:
     """Base class of augmentations that process many images at once, each in a different way.
@@ -77,9 +80,7 @@ class BatchMix:
     Only the images in one process's part of the batch are mixed with each other.
     """
 
-    def __call__(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, images: Tensor, targets: Tensor, rng: np.random.Generator) -> Batch:
         """Mix a batch.
 
         Args:
@@ -153,11 +154,7 @@ def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> 
         UserError: if a name is unknown, an argument is wrong, or the list has torchvision's
             `Normalize`. The loaders normalise the images themselves.
     """
-    offered: dict[str, object] = {
-        "cfg": cfg,
-        "image_size": spec.image_size,
-        "in_channels": spec.in_channels,
-    }
+    offered = {"cfg": cfg, "image_size": spec.image_size, "in_channels": spec.in_channels}
     if num_classes:
         offered["num_classes"] = num_classes
     transforms = []

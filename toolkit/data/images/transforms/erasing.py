@@ -20,7 +20,7 @@ def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) 
     top, bottom, left, right = to_device(edges, images.device)
     ys, xs = (torch.arange(side, device=images.device) for side in size_of(images))
     rows, columns = (top <= ys) & (ys < bottom), (left <= xs) & (xs < right)
-    return rows[:, None, :, None] & columns[:, None, None, :]
+    return rows[:, None, :, None] & columns[:, None, None]
 
 
 @TRANSFORM_REGISTRY.register("cutout")

@@ -106,15 +106,15 @@ class AlternatingFlip(HorizontalFlip):
     """
 
     def __init__(self) -> None:
-        super().__init__(p=0.5)
+        super().__init__()
 
     def draws_for(self, seed: int, epoch: int, indices: Tensor) -> Tensor:
         """Return a draw (N, 1) for each of the samples `indices`, below `p` if it is mirrored."""
         # Hashing the indices needs no table as long as the dataset.
-        mixed = indices.numpy().astype(np.uint64) + np.uint64(seeding.derive_seed(seed, "flip"))
+        mixed = indices.numpy().astype(np.uint64) + seeding.derive_seed(seed, "flip")
         for _ in range(2):
-            mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(_SCATTERING_FACTOR)
-        side = ((mixed >> np.uint64(63)).astype(np.int64) + epoch) % 2
+            mixed = (mixed ^ (mixed >> 31)) * _SCATTERING_FACTOR
+        side = ((mixed >> 63) + epoch) % 2
         return torch.from_numpy(side / 2)[:, None]
 
 
@@ -174,7 +174,7 @@ class RandomResizedCrop(BatchTransform):
         boxes = torch.tensor([self.box(source, row) for row in draws.tolist()]).float()
         starts, lengths = to_device(boxes, images.device).T[..., None].chunk(2)
         ys, xs = map(_sample_points, starts, lengths, self.image_size, source)
-        grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
+        grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=-1)
         return F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
 
 

@@ -8,19 +8,17 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.data.images import ops
 from toolkit.utils import Size, UserError, seeding
 
+from .. import ops
 from ..decoding import ImageFile
 from ..spec import ImageSpec
 from . import per_image
-from .base import BatchMix, BatchTransform, Transform
+from .base import Batch, BatchMix, BatchTransform, Transform
 from .erasing import DualCutout
 from .geometric import AlternatingFlip, HorizontalFlip, RandomResizedCrop
 from .per_image import name_of, refusal
 
-#: Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W).
-Batch = tuple[Tensor, Tensor]
 #: A transform, and its columns among the draws.
 _Step = tuple[Any, slice]
 
@@ -85,12 +83,13 @@ class Pipeline:
         on_floats = self._normalized + self._mix
         if is_single or isinstance(transform, RandomResizedCrop):
             if on_floats:
-                early, late = name_of(transform), name_of(on_floats[0][0])
+                early = name_of(transform)
+                late = name_of(on_floats[0][0])
                 raise UserError(
                     f"INPUT.AUGMENTATIONS: list {early} before {late}. {early} works on each image "
                     f"as it is read, and {late} on the normalised batch."
                 )
-            self._load = [*self._load, *self._raw, step]
+            self._load += [*self._raw, step]
             self._raw = []
             self.needs_single_images |= is_single
             self._resizes |= not is_single or per_image.sets_size(transform)
