@@ -5,8 +5,6 @@ zoom, rotation, the angle and amount of a stretch, and shifts in x and y. A row 
 image unchanged.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +16,7 @@ def draw_augmentations(count: int, probability: float, device: torch.device) -> 
     """Return draws (count, 8). Half flip in x, and each other change occurs with `probability`."""
     draws = torch.randn(count, 8, device=device)
     draws[:, :2] = draws[:, :2] > 0
-    draws[:, 3:5] = math.pi * (2 * torch.rand(count, 2, device=device) - 1)
+    draws[:, 3:5] = torch.pi * (2 * torch.rand(count, 2, device=device) - 1)
     active = torch.rand(count, 6, device=device) < probability
     active[:, 0] = True
     # The stretch and the shift have two columns each.
@@ -41,12 +39,13 @@ def augment(images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         # grid_sample maps output pixels to input positions, so each factor is inverted.
         inverse = (
             _rotation(axis)
-            @ torch.diag_embed(torch.stack([2 ** (-0.2 * stretch), 2 ** (0.2 * stretch)], dim=1))
+            @ torch.diag_embed(torch.stack([2 ** (-0.2 * stretch), 2 ** (0.2 * stretch)], 1))
             @ _rotation(angle - axis)
             @ torch.diag_embed((1 - 2 * draws[:, :2]) / 2 ** (0.2 * zoom[:, None]))
         )
-        shift = torch.stack([shift_x * width / 8, shift_y * height / 8], dim=1)
-        radii = (torch.tensor([width - 1, height - 1]) / 2).to(images, non_blocking=True)
+        sides = torch.tensor([width, height]).to(images, non_blocking=True)
+        shift = draws[:, 6:] * sides / 8
+        radii = (sides - 1) / 2
         affine = torch.cat([inverse * radii, -shift[:, :, None]], dim=2) / radii[:, None]
         grid = F.affine_grid(affine, list(images.shape), align_corners=True)
         return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True), description

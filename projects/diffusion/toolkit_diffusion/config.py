@@ -17,11 +17,8 @@ def add_config(cfg: CfgNode) -> None:
         return
     for section in "DIFFUSION", "SAMPLING", "DEMO", "FID", "LIKELIHOOD":
         cfg[section] = CfgNode()
-    _define_training(cfg.DIFFUSION)
-    _define_evaluation(cfg)
 
-
-def _define_training(node: CfgNode) -> None:
+    node = cfg.DIFFUSION
     define = node.define
     define(
         "SIGMA_DATA",
@@ -85,8 +82,6 @@ def _define_training(node: CfgNode) -> None:
         maximum=1,
     )
 
-
-def _define_evaluation(cfg: CfgNode) -> None:
     define = partial(cfg.SAMPLING.define, may_change=True)
     cfg.SAMPLING.define_component(
         "SAMPLER",

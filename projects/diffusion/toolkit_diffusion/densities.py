@@ -101,7 +101,8 @@ def cosine(sigma_data: float, lowest: Positive = 1e-3, highest: float = 1e3) -> 
         ValueError: Unless `lowest` < `highest`.
     """
     _check_range(lowest, highest)
-    first, last = math.atan(lowest / sigma_data), math.atan(highest / sigma_data)
+    first = math.atan(lowest / sigma_data)
+    last = math.atan(highest / sigma_data)
     return lambda u: sigma_data * torch.tan(first + u * (last - first))
 
 

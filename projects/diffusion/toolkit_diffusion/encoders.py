@@ -100,7 +100,8 @@ class ImageEncoder:
             raise ValueError(f"{model} is not a vision transformer")
         if size % patch:
             raise ValueError(f"size must be a multiple of {patch}, the patch size of {model}")
-        self.size, self.width = size, self.network.config.hidden_size
+        self.size = size
+        self.width = self.network.config.hidden_size
         self.statistics = torch.tensor([processor.image_mean, processor.image_std])
 
     @torch.no_grad()
@@ -108,8 +109,9 @@ class ImageEncoder:
         images = F.interpolate(batch["source"], self.size, mode="bicubic", antialias=True)
         mean, std = self.statistics.to(device, non_blocking=True)[:, :, None, None]
         pixels = ((images + 1) / 2 - mean) / std  # A grey channel broadcasts to three.
-        output = self.network.to(device)(pixels, interpolate_pos_encoding=True)
-        return output.last_hidden_state, None
+        return self.network.to(device)(
+            pixels, interpolate_pos_encoding=True
+        ).last_hidden_state, None
 
 
 @ENCODER_REGISTRY.register("none")

@@ -64,7 +64,8 @@ def frechet_distance(first: Statistics, second: Statistics) -> float:
     `first` and `second` give the Gaussians' means and covariances, for features of the same size.
     """
     jitter = 1e-8 * torch.eye(len(first.mu), dtype=torch.double)
-    one, other = first.sigma + jitter, second.sigma + jitter
+    one = first.sigma + jitter
+    other = second.sigma + jitter
     values, vectors = torch.linalg.eigh(one)
     root = vectors * values.abs().sqrt() @ vectors.T
     shared = torch.linalg.eigvalsh(root @ other @ root).abs().sqrt().sum()
@@ -149,9 +150,8 @@ class FidEvaluator(GatheringEvaluator):
         with without_autocast(outputs.device):
             return features, self.extractor.classify(to_uint8(outputs)).cpu() == asked
 
-    def compute(self, *columns: Tensor) -> Metrics:
+    def compute(self, features: Tensor, *hits: Tensor) -> Metrics:
         """Return the metrics on rank 0. KID needs a reference that has its features."""
-        features, *hits = columns
         real = self.supplied or self.real_statistics()
         if not comm.is_main_process():
             return {}
@@ -162,7 +162,7 @@ class FidEvaluator(GatheringEvaluator):
             counts["num_reference"] = len(real.features)
             results[kid] = kernel_distance(features, real.features)
         if hits:
-            results["class_accuracy"] = hits[0].double().mean().item()
+            results["class_accuracy"] = float(hits[0].double().mean())
         return results | counts
 
     def real_statistics(self) -> Statistics:

@@ -52,7 +52,7 @@ def log_likelihood(
             point.requires_grad_()
             velocity = point - denoise(point, x.new_full((count,), math.exp(log_sigma)))
             (product,) = torch.autograd.grad(velocity, point, signs)
-        divergence = (product * signs).reshape(count, -1).sum(dim=1)
+        divergence = (product * signs).reshape(count, -1).sum(1)
         rates = np.append(velocity.numpy(force=True), divergence.numpy(force=True))
         if not np.isfinite(rates).all():
             raise UserError("There is no likelihood: the denoiser gives NaN or infinite values.")
@@ -70,5 +70,5 @@ def log_likelihood(
         if failure:
             raise UserError(f"The likelihood's solver failed: {failure} Raise its tolerance.")
     end, log_volume = torch.from_numpy(solver.y).split([count * size, count])
-    prior = torch.distributions.Normal(0.0, sigma_max).log_prob(end).view(count, -1).sum(dim=1)
-    return prior + log_volume
+    prior = torch.distributions.Normal(0.0, sigma_max)
+    return prior.log_prob(end).view(count, -1).sum(1) + log_volume

@@ -43,5 +43,5 @@ def paired_noise(images: Tensor, noise: Tensor) -> Tensor:
     by_rank = comm.all_gather(distances.cpu())
     optimize = require("scipy.optimize", extra="diffusion")
     _, columns = optimize.linear_sum_assignment(torch.cat(by_rank).numpy())
-    own = torch.from_numpy(columns).split([len(rows) for rows in by_rank])[comm.get_rank()]
+    own = torch.from_numpy(columns).split(list(map(len, by_rank)))[comm.get_rank()]
     return pool[own.to(pool.device)]

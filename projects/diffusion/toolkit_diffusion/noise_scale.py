@@ -37,7 +37,7 @@ class GradientNoiseScale(HookBase):
 
     def before_train(self) -> None:
         trainer = self.trainer
-        cfg = self.trainer.cfg
+        cfg = trainer.cfg
         self._chunks = trainer.plan.world_size * trainer.plan.accumulation_steps
         is_scaled = trainer.runtime.amp_dtype is torch.float16
         is_stratified = isinstance(trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED

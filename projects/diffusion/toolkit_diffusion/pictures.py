@@ -14,7 +14,7 @@ POINT_SHAPE = (2, 1, 1)
 
 def to_uint8(images: Tensor) -> Tensor:
     """Images in [-1, 1] as the pixels that a file would hold."""
-    return ((images.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+    return ((images.float() + 1) * 127.5).round().clamp(0, 255).byte()
 
 
 def write_picture(path: Path, samples: Tensor, num_classes: int = 0) -> Tensor:

@@ -114,7 +114,7 @@ IMPROVED = Layout(
 
 def _count(weights: Weights, pattern: str) -> int:
     """One more than the highest number that `pattern` captures at the start of a name."""
-    matches = (re.match(pattern, name) for name in weights)
+    matches = map(re.compile(pattern).match, weights)
     return max((int(found[1]) + 1 for found in matches if found), default=0)
 
 

@@ -53,7 +53,7 @@ class Hierarchy(nn.Module):
         gamma_shape = self.shape if gamma_per_element else ()
         if gamma_per_layer:
             gamma_shape = self.num_layers, *gamma_shape
-        self.log_gamma = nn.Parameter(torch.zeros(gamma_shape or (1,)))
+        self.log_gamma = nn.Parameter(torch.zeros(gamma_shape or 1))
 
         # Each table has a row for each time, which broadcasts against a sample.
         alphas = alpha_bars[times].double().view(-1, *[1] * len(shape))
@@ -100,6 +100,6 @@ class Hierarchy(nn.Module):
         """
         x = noise()
         for layer in reversed(range(self.num_layers)):
-            mean, std = self(x, torch.full((len(x),), layer, device=x.device), labels)
+            mean, std = self(x, self.times.new_full([len(x)], layer), labels)
             x = mean + std * noise() if layer else mean
         return x

@@ -44,9 +44,9 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> D
     device = phi.times.device
     # Mirrored pairs of layers balance high and low. The layers stay on the CPU, so that choosing
     # the rows for a layer does not wait for a GPU.
-    half = torch.randint(phi.num_layers, (distinct // 2 + 1,))
+    half = torch.randint(phi.num_layers, [distinct // 2 + 1])
     layers = torch.cat([half, phi.num_layers - 1 - half])[:distinct]
-    labels = torch.randint(num_classes, (distinct,), device=device) if num_classes else None
+    labels = torch.randint(num_classes, [distinct], device=device) if num_classes else None
     x = torch.randn(distinct, *phi.shape, device=device)
     with torch.no_grad():
         for layer in range(phi.num_layers - 1, 0, -1):

@@ -1,7 +1,6 @@
 """The pretrained diffusion models that HSIVI learns from, all seen as noise predictors."""
 
 import copy
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -30,9 +29,9 @@ def alpha_bars(schedule: Schedule = "linear", steps: int = 1000) -> Tensor:
         betas = torch.linspace(1e-4, 0.02, steps, dtype=torch.double)
     else:
         progress = torch.linspace(0, 1, steps + 1, dtype=torch.double)
-        signal = torch.cos((progress + 0.008) / 1.008 * math.pi / 2) ** 2
+        signal = torch.cos((progress + 0.008) / 1.008 * torch.pi / 2) ** 2
         betas = (1 - signal[1:] / signal[:-1]).clamp(max=0.999)
-    return torch.cumprod(1 - betas, dim=0)
+    return (1 - betas).cumprod(0)
 
 
 class Teacher(nn.Module):
@@ -70,7 +69,7 @@ class Teacher(nn.Module):
 
     def student(self) -> nn.Module:
         """Return a trainable network for phi or f. By default it is a copy of the teacher."""
-        return copy.deepcopy(self).requires_grad_(True)
+        return copy.deepcopy(self).requires_grad_()
 
 
 @TEACHER_REGISTRY.register("karras")
@@ -106,7 +105,7 @@ class KarrasTeacher(Teacher):
         weights = {}
         if not blueprint:
             task = _load_diffusion(checkpoint, guidance)
-            blueprint = {**task.blueprint, "classes": task.classes}
+            blueprint = task.blueprint | {"classes": task.classes}
             weights = task.model.state_dict()
         facts = blueprint["facts"]
         shape = facts["in_channels"], *facts["image_size"]

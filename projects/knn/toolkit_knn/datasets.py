@@ -91,7 +91,8 @@ class Archive(NamedTuple):
         folder = datasets_root(cfg) / self.folder
         try:
             files, labels, classes = self.read(folder, split)
-            if wrong := set(labels).difference(range(1, len(classes) + 1)):
+            wrong = set(labels).difference(range(1, len(classes) + 1))
+            if wrong:
                 raise UserError(
                     f"{folder} has the label {min(wrong)}, not one from 1 to {len(classes)}"
                 )
@@ -112,7 +113,7 @@ class Archive(NamedTuple):
                 f"The {split} split in {folder} has {len(paths)} images, but the published one has "
                 f"{self.sizes[split]}."
             )
-        return ImageFiles(paths, np.array(labels, np.int64) - 1, classes)
+        return ImageFiles(paths, np.array(labels, int) - 1, classes)
 
 
 _ARCHIVES = {

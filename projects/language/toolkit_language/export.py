@@ -126,17 +126,16 @@ def _tokenizer_of(task: TextTask) -> Any:
 
 def _difference(task: TextTask, folder: str) -> float:
     """Return the largest difference in a logit. Raise RunError if rounding cannot explain it."""
-    tokenizer = task.tokenizer
-    known = tokenizer.state.get("characters", _PROBE)
+    known = task.tokenizer.state.get("characters", _PROBE)
     text = "".join(character for character in _PROBE if character in known) or known
     ours = torch.from_numpy(task.encoding.frame([text])[0][0][:1])
     exported = hub.load(repository.library().AutoTokenizer, folder)
     theirs = exported(text, truncation=True, return_tensors="pt")
-    if not torch.equal(ours, theirs["input_ids"]):
+    if not ours.equal(theirs["input_ids"]):
         raise RunError("The exported tokenizer gives other tokens. Nothing was written.")
     live = task.logits(ours)
     found = hub.load(auto_class(task.info), folder)(**theirs).logits
-    gap = float((live.float() - found.float()).abs().max())
+    gap = float(live.float().dist(found.float(), torch.inf))
     tolerance = max(_TOLERANCE, 8 * torch.finfo(live.dtype).eps)
     if not gap <= tolerance * max(float(live.abs().max()), 1):
         raise RunError(f"The exported model's logits are off by {gap:.2g}. Nothing was written.")

@@ -38,7 +38,7 @@ class MeanIoU(Evaluator):
         self.higher_is_better = ("pixel_accuracy", *(f"iou/{name}" for name in classes))
 
     def reset(self) -> None:
-        self.confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
+        self.confusion = torch.zeros(len(self.classes), len(self.classes)).long()
 
     def process(self, inputs: Sequence[Tensor], outputs: Tensor) -> None:
         """Add one batch to the confusion matrix.
@@ -115,9 +115,9 @@ class Overlays(Evaluator):
         if self.columns:
             cells = [cell for row in zip(*self.columns, strict=True) for cell in row]
             picture = pictures.grid(cells, len(self.columns), background=255)
-            events.log(f"{self.name}/overlays", picture, kind="image")
+            events.log(f"{self.name}/overlays", picture, "image")
             if self.output_dir:
-                pictures.write_png(self.output_dir / self.name / "overlays.png", picture)
+                pictures.write_png(self.output_dir / f"{self.name}/overlays.png", picture)
         return {}
 
 

@@ -79,8 +79,7 @@ class MaskFolders(Dataset):
         masks = find_folder(root, "masks")
         ending = ""
         if not images.is_dir():
-            images = root
-            masks = root
+            images = masks = root
             ending = "_mask"
         pairs = pair_by_stem(
             find_images(images), images, find_images(masks), masks, ending=ending, required="mask"

@@ -44,8 +44,8 @@ class Windows:
 
     def strips(self, size: Size) -> list[slice]:
         """Split the rows of an image of this size into as few strips as `MAX_LOGITS` allows."""
-        height = size[0]
-        rows = max(MAX_LOGITS // (self.num_classes * size[1]), 1)
+        height, width = size
+        rows = max(MAX_LOGITS // (self.num_classes * width), 1)
         return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
 
     @torch.no_grad()
@@ -59,15 +59,18 @@ class Windows:
         for rows in self.strips(size):
             centres = torch.arange(rows.start, rows.stop, dtype=torch.float64) + 0.5
             sources = (centres * height / size[0] - 0.5).clamp(0, height - 1)
-            above, below = sources.floor().long(), sources.ceil().long()
+            above = sources.long()
+            below = sources.ceil().long()
             while to_do and to_do[0][0] <= below[-1]:
                 top, weights = to_do.pop(0)
                 first = min(int(above[0]), top)
                 bottom = top + len(weights)
                 band = F.pad(band, (0, 0, start - first, bottom - stop))
-                start, stop = first, bottom
+                start = first
+                stop = bottom
                 self._add_row(band[:, :, top - start :], images[:, :, top:bottom], weights)
-            upper, lower = band[:, :, above - start], band[:, :, below - start]
+            upper = band[:, :, above - start]
+            lower = band[:, :, below - start]
             upper.lerp_(lower, sources.frac().float().to(self.device)[:, None])
             yield _resized(upper, (len(sources), size[1]))
 
@@ -78,14 +81,15 @@ class Windows:
     def _add_row(self, band: Tensor, images: Tensor, row_weights: Tensor) -> None:
         """Run a row of windows on images that are as high as one, and blend them into `band`."""
         count, _, height, width = images.shape
-        columns = self._places(width, self.size[1])
-        width = min(width, self.size[1])
+        full_height, full_width = self.size
+        columns = self._places(width, full_width)
+        width = min(width, full_width)
         at_once = max(self.pixels // (count * height * width), 1)
         for first in range(0, len(columns), at_once):
             group = columns[first : first + at_once]
             windows = torch.cat([images[..., left : left + width] for left, _ in group])
             if self.is_fixed:
-                windows = F.pad(windows, (0, self.size[1] - width, 0, self.size[0] - height))
+                windows = F.pad(windows, (0, full_width - width, 0, full_height - height))
             outputs = _resized(self.run(windows.to(self.device)).float(), windows.shape[2:])
             for (left, weights), logits in zip(group, outputs.split(count), strict=True):
                 blend = row_weights.outer(weights).to(self.device)

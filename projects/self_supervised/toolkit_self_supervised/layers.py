@@ -52,9 +52,8 @@ def over_views(network: nn.Module, views: Sequence[Tensor]) -> Tensor:
     Returns:
         The outputs (V, N, D).
     """
-    runs = groupby(views, Tensor.size)
-    outputs = torch.cat([network(torch.cat(list(run))) for _, run in runs])
-    return outputs.unflatten(0, (len(views), -1))
+    outputs = [network(torch.cat(list(run))) for _, run in groupby(views, Tensor.size)]
+    return torch.cat(outputs).unflatten(0, (len(views), -1))
 
 
 def mean_over_pairs(losses: Tensor) -> Tensor:

@@ -22,11 +22,9 @@ class Memory(nn.Module):
         value: the current contents, which checkpoints include.
     """
 
-    value: Tensor
-
     def __init__(self, value: Tensor) -> None:
         super().__init__()
-        self.register_buffer("value", value)
+        self.value: Tensor = nn.Buffer(value)
         self._offered: dict[int, Tensor] = {}
 
     def offer(self, rows: range, values: Tensor) -> None:

@@ -91,7 +91,7 @@ class LatentClips(Dataset):
     def report_left_out(self, reason: str, names: list[str]) -> None:
         if names:
             shown = ", ".join(names[:_NAMES_SHOWN])
-            log_caveat("%s: %d left out as %s: %s", self.root, len(names), reason, shown)
+            log_caveat(f"{self.root}: {len(names)} left out as {reason}: {shown}")
 
     def read(self, row: int, frames: slice) -> dict[str, Tensor]:
         """Return the item that has these frames of the clip at the position `row`."""

@@ -83,8 +83,12 @@ def find_clips(root: Path) -> list[Clip]:
     # A picture that is named like a video is its thumbnail.
     frames = (path for path in map(Path, find_images(root)) if path.with_suffix("") not in stems)
     for folder, files in groupby(frames, lambda path: path.parent):
-        name, found = folder.relative_to(root).as_posix(), captions_of(folder, folder / "caption")
-        clips.append(Clip(f"{name}/", sorted(files, key=_natural_order), found))
+        found = captions_of(folder, folder / "caption")
+        clips.append(
+            Clip(
+                f"{folder.relative_to(root).as_posix()}/", sorted(files, key=_natural_order), found
+            )
+        )
     return sorted(clips)
 
 
@@ -108,7 +112,9 @@ def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
         with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise UserError("it has no video stream")
-            stream, start, last_slot = container.streams.video[0], None, -1
+            stream = container.streams.video[0]
+            start = None
+            last_slot = -1
             for index, frame in enumerate(container.decode(stream)):
                 time = index / (stream.guessed_rate or 25) if frame.time is None else frame.time
                 start = time if start is None else start

@@ -66,7 +66,7 @@ def _open_cache(codec: Codec, args: Namespace) -> None:
     cache = args.cache
     blank = codec.blank(codec.latent_size(args.size, "--size"))
     wanted = {"size": list(args.size), "fps": args.fps, "max_frames": args.max_frames}
-    wanted |= {**codec.identity, "format": FORMAT}
+    wanted |= codec.identity | {"format": FORMAT}
     if not (cache.is_file() or any(cache.glob("[!.]*"))):
         file_io.write_text(cache / "settings.json", json.dumps(wanted, indent=1))
     for change in differences(read_settings(cache), wanted):
@@ -123,8 +123,7 @@ def _stored_frames(path: Path) -> int:
 
 def _encode_clip(clip: Clip, path: Path, codec: Codec, args: Namespace) -> int:
     """Write a clip's file, and return its number of frames."""
-    frames = clip.frames(args.size, codec.colors, args.fps)
-    frames = islice(frames, args.max_frames or None)
+    frames = islice(clip.frames(args.size, codec.colors, args.fps), args.max_frames or None)
     parts = []
     while group := list(islice(frames, _GROUP)):  # A long video may not fit in memory.
         parts.append(codec.encode(torch.stack(group)).cpu())

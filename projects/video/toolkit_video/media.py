@@ -40,6 +40,6 @@ def write_clip(path: Path, clip: Tensor, fps: float) -> None:
                 "h264", Fraction(fps).limit_denominator(1001), {"crf": "18"}
             )
             stream.height, stream.width = clip.shape[2:]
-            for frame in clip.permute(0, 2, 3, 1).contiguous():
+            for frame in clip.movedim(1, 3).contiguous():
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), "rgb24")))
             container.mux(stream.encode())

@@ -51,7 +51,7 @@ class MovingImages(Dataset):
         image, label = self.images[index]
         sprite = TF.to_dtype(TF.to_image(image), torch.uint8, scale=True)
         sprite = TF.resize(sprite, [self.size, self.size])
-        down, right = _DIRECTIONS[int(torch.randint(len(_DIRECTIONS), ()))]
+        down, right = _DIRECTIONS[torch.randint(len(_DIRECTIONS), ())]
         room = self.canvas - self.size
         corners = zip(self._path(down, room), self._path(right, room), strict=True)
         clip = [TF.pad(sprite, [left, top, room - left, room - top]) for top, left in corners]

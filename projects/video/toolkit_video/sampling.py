@@ -93,8 +93,9 @@ class SampleWriter(HookBase):
             raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
         self._count = len(keys.PROMPTS)
         if keys.PROMPTS:
-            size = task.info["image_size"]
-            self._prompts = Prompts(task.diffusion, task.codec, keys.PROMPTS, keys.HINTS, size)
+            self._prompts = Prompts(
+                task.diffusion, task.codec, keys.PROMPTS, keys.HINTS, task.info["image_size"]
+            )
         elif keys.CLIPS:
             self._dataset: Any = task.splits.held_out or self.trainer.train_dataset
             scored = task.cfg.DATASETS.VAL or task.cfg.DATASETS.TEST
@@ -104,7 +105,7 @@ class SampleWriter(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        keys = self.trainer.cfg.VIDEO.SAMPLE
+        keys = trainer.cfg.VIDEO.SAMPLE
         if not self._count or not self.every(keys.PERIOD):
             return
         with trainer.evaluating():

@@ -1,7 +1,7 @@
 """The parts through which a network reads its noise level and its conditions."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,9 @@ from ..condition import NO_CONDITION, Condition
 AUGMENTATION_WIDTH = 9
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+Projection = partial(nn.Linear, bias=False)
+"""A linear layer without a bias."""
 
 
 def zeroed(layer: Layer) -> Layer:
@@ -62,7 +65,7 @@ class MappingNetwork(nn.Module):
         super().__init__()
         self.frequencies = random_frequencies(width)
         self.classes = nn.Embedding(num_classes + 1, width) if num_classes else None
-        self.augmentation = nn.Linear(AUGMENTATION_WIDTH, width, bias=False) if augmented else None
+        self.augmentation = Projection(AUGMENTATION_WIDTH, width) if augmented else None
         self.layers = nn.Sequential(
             orthogonal(nn.Linear(width, width)),
             nn.GELU(),
@@ -71,7 +74,7 @@ class MappingNetwork(nn.Module):
         )
 
     def forward(self, sigma: Tensor, condition: Condition) -> Tensor:
-        angles = 2 * math.pi * (sigma.log() / 4)[:, None] * self.frequencies
+        angles = 2 * torch.pi * (sigma.log() / 4)[:, None] * self.frequencies
         hidden = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self.classes:
             hidden = hidden + class_rows(self.classes, condition.labels)

@@ -17,6 +17,7 @@ from .conditioning import (
     Attention,
     Blocks,
     PatchNetwork,
+    Projection,
     class_rows,
     levels_with_tokens,
     random_frequencies,
@@ -50,7 +51,7 @@ class AdaptiveRMSNorm(nn.Module):
 
     def __init__(self, width: int, mapping_width: int) -> None:
         super().__init__()
-        self.modulation = zeroed(nn.Linear(mapping_width, width, bias=False))
+        self.modulation = zeroed(Projection(mapping_width, width))
 
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
         return rms_norm(x, 1 + self.modulation(style)[:, None, None])
@@ -61,9 +62,9 @@ class GatedFeedForward(nn.Module):
 
     def __init__(self, width: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.up = nn.Linear(width, 6 * width, bias=False)
+        self.up = Projection(width, 6 * width)
         self.dropout = nn.Dropout(dropout)
-        self.down = zeroed(nn.Linear(3 * width, width, bias=False))
+        self.down = zeroed(Projection(3 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.up(x).chunk(2, dim=-1)
@@ -76,7 +77,7 @@ class FourierProjection(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.frequencies = random_frequencies(width, inputs)
-        self.projection = nn.Linear(width, width, bias=False)
+        self.projection = Projection(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         # Autocast would take a matrix product to half precision, which is too coarse for angles.
@@ -138,7 +139,7 @@ class HourglassLayer(nn.Module):
         x = x + self.attention(self.attention_norm(x, style))
         if self.cross_attention:
             queries = self.cross_norm(x, style).flatten(1, 2)
-            x = x + self.cross_attention(queries, condition).reshape(x.shape)
+            x = x + self.cross_attention(queries, condition).reshape_as(x)
         return x + self.mlp(self.mlp_norm(x, style))
 
 
@@ -147,8 +148,8 @@ class SplitWithSkip(nn.Module):
 
     def __init__(self, coarse_width: int, width: int) -> None:
         super().__init__()
-        self.projection = nn.Linear(coarse_width, 4 * width, bias=False)
-        self.share = nn.Parameter(torch.full((1,), 0.5))
+        self.projection = Projection(coarse_width, 4 * width)
+        self.share = nn.Parameter(torch.tensor([0.5]))
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return skip + self.share * (split(self.projection(x), 2) - skip)
@@ -247,23 +248,24 @@ class Hourglass(PatchNetwork):
 
         self.mapping = ResidualMapping(mapping_width, num_classes)
         area = patch_size**2
-        self.stem = nn.Linear((in_channels + condition_channels) * area, widths[0], bias=False)
+        self.stem = Projection((in_channels + condition_channels) * area, widths[0])
         self.down = nn.ModuleList(stack(level, 0) for level in range(last + 1))
-        pairs = list(pairwise(widths))
         self.merges = nn.ModuleList(
-            nn.Linear(4 * fine, coarse, bias=False) for fine, coarse in pairs
+            Projection(4 * fine, coarse) for fine, coarse in pairwise(widths)
         )
-        self.splits = nn.ModuleList(SplitWithSkip(coarse, fine) for fine, coarse in pairs)
+        self.splits = nn.ModuleList(
+            SplitWithSkip(coarse, fine) for fine, coarse in pairwise(widths)
+        )
         self.up = nn.ModuleList(stack(level, depths[level]) for level in range(last))
         self.norm = RMSNorm(widths[0])
-        self.head = zeroed(nn.Linear(widths[0], (out_channels or in_channels) * area, bias=False))
+        self.head = zeroed(Projection(widths[0], (out_channels or in_channels) * area))
 
     def lr_multipliers(self) -> dict[str, float]:
         """Return the factor of 1/3 on the mapping network's learning rate."""
         return {"mapping": 1 / 3}
 
     def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
-        x = self.stem(merge(x.permute(0, 2, 3, 1), self.patch_size))
+        x = self.stem(merge(x.movedim(1, 3), self.patch_size))
         skips = []
         for blocks, projection in zip(self.down, self.merges, strict=False):
             skips.append(blocks(x, style, condition))
@@ -271,4 +273,4 @@ class Hourglass(PatchNetwork):
         x = self.down[-1](x, style, condition)
         for level in reversed(range(len(skips))):
             x = self.up[level](self.splits[level](x, skips[level]), style, condition)
-        return split(self.head(self.norm(x)), self.patch_size).permute(0, 3, 1, 2)
+        return split(self.head(self.norm(x)), self.patch_size).movedim(3, 1)

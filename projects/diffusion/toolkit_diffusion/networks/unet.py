@@ -74,7 +74,7 @@ def resample(x: Tensor, up: bool) -> Tensor:
     """Halve the size with a fixed low-pass filter, or double it with that filter's transpose."""
     # The taps are [1, 3, 3, 1] / 8. They are computed on the device, because copying them from the
     # host would make the host wait for the device.
-    taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x.dtype) / 8
+    taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x) / 8
     channels = x.shape[1]
     padded = F.pad(x, [1] * 4, "reflect")
     kernel = taps.outer(taps).expand(channels, 1, 4, 4)

@@ -1,12 +1,10 @@
 """Cosine self-attention over a grid of tokens, within windows, with a rotary position code."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .conditioning import zeroed
+from .conditioning import Projection, zeroed
 
 
 def rotary_angles(grid: Tensor, heads: int) -> Tensor:
@@ -19,7 +17,7 @@ def rotary_angles(grid: Tensor, heads: int) -> Tensor:
     height, width = grid.shape[1:3]
     count = grid.shape[3] // 8
     exponents = torch.arange(count, device=grid.device) / count
-    frequencies = (math.pi * 10**exponents).view(-1, heads).T
+    frequencies = (torch.pi * 10**exponents).view(-1, heads).T
     rows, columns = (
         (2 * torch.arange(side, device=grid.device) + 1 - side) / max(height, width)
         for side in (height, width)
@@ -52,21 +50,22 @@ class WindowAttention(nn.Module):
         self.heads = width // head_width
         self.window = window
         self.shift = shift
-        self.query_key_value = nn.Linear(width, 3 * width, bias=False)
-        self.scale = nn.Parameter(torch.full((self.heads,), 10.0))
+        self.query_key_value = Projection(width, 3 * width)
+        self.scale = nn.Parameter(torch.full([self.heads], 10.0))
         self.dropout = nn.Dropout(dropout)
-        self.out = zeroed(nn.Linear(width, width, bias=False))
+        self.out = zeroed(Projection(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         batch, height, width, _ = x.shape
         shift = self.shift
         tall = self.window or height
         wide = self.window or width
-        down, across = height // tall, width // wide
+        down = height // tall
+        across = width // wide
 
         def cut(grid: Tensor) -> Tensor:
             """Turn (B, H, W, heads, head_width) into (B·heads, windows, tokens, head_width)."""
-            grid = grid.roll((shift, shift), dims=(1, 2)) if shift else grid
+            grid = grid.roll((shift, shift), (1, 2)) if shift else grid
             grid = grid.unflatten(2, (across, wide)).unflatten(1, (down, tall))
             grid = grid.permute(0, 5, 1, 3, 2, 4, 6)
             return grid.reshape(-1, down * across, tall * wide, grid.shape[-1])
@@ -89,5 +88,5 @@ class WindowAttention(nn.Module):
         key = key.to(value)
         mixed = F.scaled_dot_product_attention(cut(query), cut(key), cut(value), visible, scale=1.0)
         mixed = mixed.reshape(batch, self.heads, down, across, tall, wide, -1)
-        mixed = mixed.permute(0, 2, 4, 3, 5, 1, 6).reshape(x.shape)
+        mixed = mixed.permute(0, 2, 4, 3, 5, 1, 6).reshape_as(x)
         return self.out(self.dropout(mixed.roll((-shift, -shift), (1, 2)) if shift else mixed))

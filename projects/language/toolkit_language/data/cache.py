@@ -86,9 +86,9 @@ class Tokens:
         self._dtype = np.min_scalar_type(tokenizer.size - 1)
         name = sources[0].name + (f" and {len(sources) - 1} more" if sources[1:] else "")
         if self._load():
-            logger.info("The tokens of %s come from the cache, %s.", name, self.path)
+            logger.info(f"The tokens of {name} come from the cache, {self.path}.")
         else:
-            logger.info("Tokenizing %s into %s.", name, self.path)
+            logger.info(f"Tokenizing {name} into {self.path}.")
             try:
                 self._write(sources, tokenized, tokenizer.unknown)
             except UnknownCharacterError as error:
@@ -100,8 +100,10 @@ class Tokens:
         counts = self.counts
         if not counts["tokens"]:
             raise UserError(f"{name} holds no text.")
-        sizes = f"{counts['texts']:,} text(s), {counts['tokens']:,} tokens"
-        logger.info("%s: %s, %d truncated.", name, sizes, counts["truncated"])
+        logger.info(
+            f"{name}: {counts['texts']:,} text(s), {counts['tokens']:,} tokens, "
+            f"{counts['truncated']} truncated."
+        )
         for event, what, remark in (
             (
                 "truncated",

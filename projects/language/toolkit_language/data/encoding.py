@@ -35,13 +35,13 @@ class Encoding:
         self.cfg = cfg
         self.info = info
         self.tokenizer = restore(info["tokenizer"])
-        length = info["max_length"] if cfg.TEXT.MAX_LENGTH == "auto" else cfg.TEXT.MAX_LENGTH
-        self.max_length = length
+        asked = cfg.TEXT.MAX_LENGTH
+        self.max_length = info["max_length"] if asked == "auto" else asked
         limit = _limit(info, info["max_length"])
-        if length > limit:
+        if self.max_length > limit:
             raise UserError(
-                f"TEXT.MAX_LENGTH is {length}, but {cfg.MODEL.NAME} takes at most {limit} tokens. "
-                "Lower it."
+                f"TEXT.MAX_LENGTH is {self.max_length}, but {cfg.MODEL.NAME} takes at most {limit} "
+                "tokens. Lower it."
             )
 
     @cached_property

@@ -120,7 +120,8 @@ class Examples(NextTokens):
             scored = np.zeros(len(tokens), bool)
             for start, stop in spans:
                 scored |= (offsets[:, 0] < stop) & (offsets[:, 1] > start) & (start < stop)
-            before, after = [], []
+            before = []
+            after = []
             if not self.is_chat:
                 # Plain text gets the start and the end token, unless it spells them out itself.
                 before = tokenizer.missing_prefix(tokens)

@@ -39,9 +39,14 @@ class LabelledTexts(Dataset[Sample]):
         for source in sources:
             table = source.table_of("labels")
             columns.append(text_columns(cfg, table, cfg.TEXT.COLUMN))
-            key = "TEXT.LABEL_COLUMN"
-            label = cfg.TEXT.LABEL_COLUMN
-            found = read_targets(table, "class", key, label=label, ignore=columns[-1], names=known)
+            found = read_targets(
+                table,
+                "class",
+                "TEXT.LABEL_COLUMN",
+                label=cfg.TEXT.LABEL_COLUMN,
+                ignore=columns[-1],
+                names=known,
+            )
             labels += [found.names[number] for number in found.labels]
             names.update(found.names)
             label_columns += found.columns
@@ -54,7 +59,8 @@ class LabelledTexts(Dataset[Sample]):
         settings = columns, self.has_pairs, encoding.max_length
         fate = "They are kept, with their labels."
         self.tokens = Tokens(sources, encoding, settings, self._tokenize(sources, columns), fate)
-        self.fingerprint, self.lengths = self.tokens.fingerprint, self.tokens.lengths
+        self.fingerprint = self.tokens.fingerprint
+        self.lengths = self.tokens.lengths
 
     def _tokenize(self, sources: list[Source], columns: list[list[str]]) -> Iterator[Tokenized]:
         entries = (

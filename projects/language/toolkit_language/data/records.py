@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 
     prompt: Turns
     responses: list[Turns]
-    tools: object = None
+    tools: object
 
 
 def as_messages(turns: Turns, role: str) -> list[Message]:

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ def sources_of(given: Any, name: str) -> list[Source]:
     files = find_files(path, SUFFIXES) if path.is_dir() else [str(path)]
     if not files:
         raise UserError(f"{path} has no file that ends in {', '.join(SUFFIXES)}.")
-    return [_file(file) for file in sorted(files, key=lambda file: file.split(os.sep))]
+    return [_file(file) for file in sorted(files, key=Path)]
 
 
 def has_sequence(sources: list[Source]) -> bool:

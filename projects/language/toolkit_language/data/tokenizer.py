@@ -86,8 +86,9 @@ class Tokenizer:
 
     def to_transformers(self, **options: object) -> Any:
         """Return a new tokenizer of transformers that gives the same tokens."""
-        kind = repository.library().PreTrainedTokenizerFast
-        return kind(tokenizer_object=self.backend(), **self.special | options)
+        return repository.library().PreTrainedTokenizerFast(
+            tokenizer_object=self.backend(), **self.special | options
+        )
 
     def missing_prefix(self, tokens: np.ndarray) -> list[int]:
         """Return `prefix`, or nothing if the text of `tokens` spells it out already."""

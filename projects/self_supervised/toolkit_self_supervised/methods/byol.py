@@ -37,12 +37,7 @@ class Byol(SelfSupervisedTask):
     """
 
     def __init__(
-        self,
-        cfg: CfgNode,
-        info: Info,
-        momentum: float = 0.99,
-        hidden: int = 512,
-        dim: int = 128,
+        self, cfg: CfgNode, info: Info, momentum: float = 0.99, hidden: int = 512, dim: int = 128
     ) -> None:
         super().__init__(cfg, info)
         self.projector = Mlp(self.width, hidden, dim, standardize=True)

@@ -15,12 +15,7 @@ from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MomentumCopy
 from toolkit.tasks import TASK_REGISTRY
 from toolkit.utils import Info
-from toolkit_self_supervised.layers import (
-    Mlp,
-    full_precision,
-    mean_over_pairs,
-    over_views,
-)
+from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs, over_views
 from toolkit_self_supervised.memory import Queue
 from toolkit_self_supervised.task import SelfSupervisedTask
 

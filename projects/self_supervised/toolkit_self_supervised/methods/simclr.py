@@ -1,7 +1,5 @@
 """SimCLR (Chen et al., 2020): pick out an image's other views from the rest of the batch."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,7 +23,7 @@ def nt_xent(embeddings: Tensor, rows: range, temperature: float) -> Tensor:
     same_image = logits.diagonal(rows.start, 2, 3)  # (V, V, N)
     itself = torch.zeros_like(logits, dtype=torch.bool)
     itself.diagonal(rows.start, 2, 3).diagonal().fill_(True)
-    totals = logits.masked_fill(itself, -math.inf).logsumexp((1, 3))
+    totals = logits.masked_fill(itself, -torch.inf).logsumexp((1, 3))
     return mean_over_pairs(totals[:, None] - same_image)
 
 
