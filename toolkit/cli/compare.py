@@ -3,9 +3,10 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from toolkit.utils import ArgumentParser, Settings, UserError, credentials, file_io, printable
+from toolkit.utils import ArgumentParser, UserError, credentials, file_io, printable
 from toolkit.utils.chart import COLOURS
 from toolkit.utils.overwriting import protecting_files
 
@@ -36,28 +37,21 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    listed: Settings = {
-        "type": _names,
-        "action": "extend",
-        "default": [],
-        "metavar": "A,B",
-    }
+    add_list = partial(add, type=_names, action="extend", default=[], metavar="A,B")
     add("folders", nargs="+", metavar="DIR", help="a run's folder, or a folder with runs below it")
     add("--format", choices=FORMATS, type=str.lower, default="text")
-    add(
-        "--metrics",
-        **listed,
-        help="as accuracy, DATASET/loss or '*' (default: each dataset's main one)",
+    add_list(
+        "--metrics", help="as accuracy, DATASET/loss or '*' (default: each dataset's main one)"
     )
     add("--sort", metavar="METRIC", help="order the rows by a metric, best first")
     add("--ascending", action="store_true", default=None, help="with --sort: lowest first")
     add("--descending", action="store_false", dest="ascending", help="with --sort: highest first")
     add("--baseline", action="append", metavar="KEY=VALUE", help="the row to compare others with")
     add("--report", type=Path, metavar="FILE", help="write the study as one HTML page")
-    add("--ignore", **listed, help="keys or sections to ignore when grouping runs")
+    add_list("--ignore", help="keys or sections to ignore when grouping runs")
     add("--each", action="store_true", help="a row for each run, not a mean over seeds and folds")
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
-    add("--curves", **listed, help="the metrics to draw (default: loss and validation)")
+    add_list("--curves", help="the metrics to draw (default: loss and validation)")
     add("--x-axis", choices=AXES, help="default: epoch if all runs count epochs, else step")
     parser.add_overwrite()
     return parser
@@ -83,8 +77,7 @@ def main(argv: list[str]) -> None:
     print(FORMATS[args.format](table), end="", flush=True)
     if args.format not in ("text", "json"):
         _report(notes(table))
-    failed = [run for run in runs if run.state == "failed"]
-    _report([f"{run.folder} failed: {run.status.get('error')}" for run in failed])
+    _report([f"{r.folder} failed: {r.status.get('error')}" for r in runs if r.state == "failed"])
     _report(_repeated_seeds(table))
     if args.plot or args.report:
         chart = study_chart(table, args.curves, args.x_axis)

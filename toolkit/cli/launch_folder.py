@@ -1,12 +1,11 @@
 """The folder `OUTPUT_DIR/launch`, where `submit` and `sweep` keep what a later run needs."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
-from toolkit.utils import credentials, file_io, signals
+from toolkit.utils import credentials, digest, file_io, signals
 
 TAIL = 16_000  # how much of the end of a run's output is searched for its error
 
@@ -16,8 +15,8 @@ def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
 
     A later command with another config therefore cannot change what a queued job will read.
     """
-    digest = hashlib.sha256(cfg.dump().encode(errors="backslashreplace")).hexdigest()[:12]
-    return folder / f"launch/config-{digest}.yaml"
+    name = digest(cfg.dump())[:12]
+    return folder / f"launch/config-{name}.yaml"
 
 
 def freeze_config(folder: Path, cfg: CfgNode) -> Path:

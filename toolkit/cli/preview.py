@@ -53,11 +53,11 @@ def main(argv: list[str]) -> None:
     task, batch = _task_and_batch(cfg, args.step)
     sheet: Any
     drawn = task.draw_batch(batch)
-    if drawn is not None and isinstance(drawn[0], str):
-        print(*drawn[: args.count], sep="\n" + "-" * 40 + "\n")
-        return
     if drawn is not None:
         tiles = list(drawn[: args.count])
+        if isinstance(tiles[0], str):
+            print(*tiles, sep="\n" + "-" * 40 + "\n")
+            return
         sheet = grid(tiles, math.ceil(math.sqrt(len(tiles))), background=255)
     elif (images := task.input_images(batch)) is not None:
         tiles = [thumbnail(image) for image in images[: args.count]]

@@ -41,9 +41,7 @@ def main(argv: list[str]) -> None:
     require_inputs([cfg], site.may_make_files, resume_from)
     run = RunFolder.of(cfg)
     folder = run.path
-    flags = []
-    if resume_from:
-        flags += ["--resume-from", resume_from]
+    flags = ["--resume-from", resume_from] if resume_from else []
     if args.stop_at:
         flags += ["--stop-at", args.stop_at]
     if args.debug:

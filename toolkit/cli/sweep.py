@@ -54,9 +54,9 @@ def main(argv: list[str]) -> int:
     add_slurm_flags(parser)
     parser.add_overrides("KEY A,B,C varies a key, and KEY VALUE fixes one")
     args = parser.parse_args(argv)
-    if not args.slurm:
-        refuse_slurm_flags(args)
     site = site_from_flags(args) if args.slurm else None
+    if not site:
+        refuse_slurm_flags(args)
     sweep = load_sweep(args.config_file)
     sweep.override(args.opts)
     sweep.draws = args.draws or sweep.draws

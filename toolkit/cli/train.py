@@ -26,7 +26,11 @@ def main(argv: list[str]) -> int:
             traceback.print_exc()
             return describe_failure(error)[0]
         return 0
-    can_fork = _can_fork()
+    # Forked ranks need not each import torch. That is safe only while this process has no thread
+    # pool and no GPU context.
+    can_fork = sys.platform == "linux" and (
+        "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1
+    )
     with signals.deferred():
         check_early(args.config_file, args.opts)
         # Garbage collection would waste time on the many lasting objects of torch's import.
@@ -53,15 +57,4 @@ def _join_timeout(args: argparse.Namespace) -> float:
 
     The config is loaded only now, after the fork, because importing a plugin may start threads.
     """
-    timeout: float = load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT
-    return max(timeout, _LEAST_JOIN_TIMEOUT_S)
-
-
-def _can_fork() -> bool:
-    """Return whether the ranks can be forked, which saves each of them from importing torch.
-
-    Forking is safe only while this process has no thread pool and no GPU context.
-    """
-    if sys.platform != "linux":
-        return False
-    return "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1
+    return max(load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT, _LEAST_JOIN_TIMEOUT_S)

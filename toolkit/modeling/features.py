@@ -114,11 +114,9 @@ def without_head(model: nn.Module) -> nn.Module:
     """
     if hasattr(model, "reset_classifier"):  # It also removes a distilled model's second head.
         model.reset_classifier(0)  # type: ignore[operator]
-        return model
-    head = get_head(model)
-    model.set_submodule(
-        {module: name for name, module in model.named_modules()}[head], nn.Identity()
-    )
+    else:
+        names = {module: name for name, module in model.named_modules()}
+        model.set_submodule(names[get_head(model)], nn.Identity())
     return model
 
 
@@ -131,7 +129,7 @@ class _PoolWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.adaptive_avg_pool2d and args:
             self.last_input = args[0]
-        elif (func is Tensor.mean or func is torch.mean) and args and args[0].ndim == 4:
+        elif func in (Tensor.mean, torch.mean) and args and args[0].ndim == 4:
             dims = args[1] if len(args) > 1 else kwargs.get("dim")
             if isinstance(dims, list | tuple) and {dim % 4 for dim in dims} == {2, 3}:
                 self.last_input = args[0]

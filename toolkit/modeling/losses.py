@@ -211,11 +211,9 @@ class BinaryCrossEntropy(nn.Module):
         positive_weight: the weight of a positive target, relative to a negative one.
     """
 
-    weight: Tensor
-
     def __init__(self, positive_weight: Positive = 1.0) -> None:
         super().__init__()
-        self.register_buffer("weight", torch.tensor(positive_weight), persistent=False)
+        self.weight = nn.Buffer(torch.tensor(positive_weight), persistent=False)
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(
@@ -261,7 +259,7 @@ def dual_cutout_loss(
 
 def _divide(total: Tensor, count: Tensor) -> Tensor:
     """`total / count`, but 0 for a chunk in which every target is ignored."""
-    return total / torch.where(count > 0, count, 1)
+    return total / count.where(count > 0, 1)
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -272,10 +270,10 @@ def _same_shape(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Give both tensors one shape, since broadcasting (N, 1) against (N,) gives a wrong loss."""
     outputs = _at_least_float32(outputs)
     if outputs.squeeze().shape == targets.squeeze().shape:
-        return outputs, targets.reshape_as(outputs).to(outputs.dtype)
+        return outputs, targets.reshape_as(outputs).to(outputs)
     if targets.is_floating_point() or targets.shape != outputs.shape[:1] + outputs.shape[2:]:
         raise ValueError(
             f"outputs of shape {tuple(outputs.shape)} cannot be compared with targets of shape "
             f"{tuple(targets.shape)}"
         )
-    return outputs, F.one_hot(targets.long(), outputs.shape[1]).movedim(-1, 1).to(outputs.dtype)
+    return outputs, F.one_hot(targets.long(), outputs.shape[1]).movedim(-1, 1).to(outputs)

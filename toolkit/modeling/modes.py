@@ -47,7 +47,7 @@ def scratch_buffers(module: nn.Module) -> Iterator[None]:
 
     Use this around a repeated forward pass, in which BatchNorm would count the batch a second time.
     """
-    tables = [torch_compat.buffer_table(child) for child in module.modules()]
+    tables = map(torch_compat.buffer_table, module.modules())
     originals = [(table, dict(table)) for table in tables if table]
     for table, buffers in originals:
         table.update({k: v.clone() for k, v in buffers.items() if v is not None})
@@ -144,7 +144,6 @@ class _ShapeRecorder(torch_compat.DispatchMode):
 
 def shapes_made_by(function: Callable[[], Any]) -> list[torch.Size]:
     """Call `function`, and return the shapes of all tensors that it computes on the way."""
-    recorder = _ShapeRecorder()
-    with recorder:
+    with _ShapeRecorder() as recorder:
         function()
     return recorder.shapes

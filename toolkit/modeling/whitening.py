@@ -23,9 +23,6 @@ class PatchWhitening(nn.Module):
         out_channels: the number of output channels.
     """
 
-    filters: Tensor
-    is_fitted: Tensor
-
     def __init__(self, in_channels: int, size: int = 2, eps: float = 5e-4) -> None:
         super().__init__()
         self.size = size
@@ -33,8 +30,8 @@ class PatchWhitening(nn.Module):
         self.out_channels = 2 * in_channels * size**2
         # Until it has seen data, the layer passes each value of a patch through unchanged.
         identity = torch.eye(self.out_channels // 2).view(-1, in_channels, size, size)
-        self.register_buffer("filters", torch.cat([identity, -identity]))
-        self.register_buffer("is_fitted", torch.tensor(False))
+        self.filters = nn.Buffer(torch.cat([identity, -identity]))
+        self.is_fitted = nn.Buffer(torch.tensor(False))
         self.bias = nn.Parameter(torch.zeros(self.out_channels))
 
     def initialize_from_data(self, images: Tensor) -> None:
@@ -47,7 +44,7 @@ class PatchWhitening(nn.Module):
         for image in images.cpu():
             patches = functional.unfold(image, self.size).double()
             moments = moments + patches @ patches.T
-            count = count + patches.shape[1]
+            count += patches.shape[1]
         values, vectors = torch.linalg.eigh(moments / count)
         whitening = (vectors / (values + self.eps).sqrt()).T
         self.filters.copy_(torch.cat([whitening, -whitening]).view_as(self.filters))

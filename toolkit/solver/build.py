@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from tabulate import tabulate
 from torch import nn
 from torch.optim import Optimizer
@@ -170,8 +169,7 @@ def _build_part(
                 group[name] = value
     # Pass a plain list when one group is enough, because some optimizers do not accept groups.
     params = groups[0]["params"] if len(groups) == len(groups[0]) == 1 else groups
-    optimizer: Optimizer = bound.build(offered | {"params": params})
-    return optimizer
+    return bound.build(offered | {"params": params})
 
 
 def _accepted_arguments(factory: Any) -> set[str]:
@@ -216,11 +214,12 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
     for name, spec in specs.items():
         for pattern in [*spec.lr_multipliers, *spec.no_decay]:
             if not any(first_match(each, [pattern]) for each, _ in spec.module.named_parameters()):
-                text = "The pattern %r in the OptimizerSpec %r matches no parameter."
-                log_caveat(text, pattern, name)
+                log_caveat(
+                    "The pattern %r in the OptimizerSpec %r matches no parameter.", pattern, name
+                )
 
 
-def describe_groups(optimizers: Mapping[str, torch.optim.Optimizer]) -> str:
+def describe_groups(optimizers: Mapping[str, Optimizer]) -> str:
     """A table of the parameter groups for the log, or "" if there is only one group."""
     rows = [
         [

@@ -47,8 +47,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 def is_frozen(module: nn.Module) -> bool:
     """Whether `module` has parameters, and none of them is trained."""
-    flags = [parameter.requires_grad for parameter in module.parameters()]
-    return bool(flags) and not any(flags)
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
 def norms_and_biases(module: nn.Module) -> set[nn.Parameter]:
@@ -107,7 +106,7 @@ def group_of(name: str, parameter: nn.Parameter, groups: dict[str, CfgNode]) -> 
     for group in groups.values():
         is_named = not group.MATCH or first_match(name, group.MATCH)
         if group.NAME and is_named and parameter.ndim in (group.RANKS or [parameter.ndim]):
-            return str(group.NAME)
+            return group.NAME
     return ""
 
 

@@ -149,9 +149,9 @@ class Muon(GroupOptimizer):
                 weight.mul_(math.sqrt(rows) / weight.norm().clamp(min=group["eps"]))
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             if isinstance(rate, Tensor):  # As `alpha`, it would be read on the host.
-                weight.addcmul_(update.reshape(weight.shape), rate, value=-1)
+                weight.addcmul_(update.reshape_as(weight), rate, value=-1)
             else:
-                weight.add_(update.reshape(weight.shape), alpha=-rate)
+                weight.add_(update.reshape_as(weight), alpha=-rate)
 
 
 def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:

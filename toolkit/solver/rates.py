@@ -52,10 +52,9 @@ class RateSchedule:
                 stop = self.stops[name] = timeline.steps(entry.STOP, key)
                 if stop <= self.starts[name]:
                     raise UserError(f"{key} is step {stop}. Set it later than its START.")
-            if entry.SCHEDULER.NAME or entry.STOP:
-                self.schedules[name] = (
-                    entry.SCHEDULER if entry.SCHEDULER.NAME else self.schedules[""]
-                )
+                self.schedules[name] = self.schedules[""]
+            if entry.SCHEDULER.NAME:
+                self.schedules[name] = entry.SCHEDULER
         self.schedules = {
             name: self._build(cfg, name, each) for name, each in self.schedules.items()
         }
@@ -181,7 +180,7 @@ class _TorchSchedule:
     def __init__(self, scheduler: LRScheduler, groups: list[Group], base_lr: float) -> None:
         self.scheduler = scheduler
         self.step = 0
-        self._latest = [dict(group) for group in groups]
+        self._latest = list(map(dict, groups))
         self._bases = [group["lr"] or base_lr for group in groups]
         # A scheduler may give all groups one absolute rate, as OneCycleLR does with max_lr. Measure
         # that rate against the base rate, so that each group keeps its multiplier.

@@ -1,7 +1,7 @@
 """Learning-rate schedules: functions from the step to a factor for `SOLVER.BASE_LR`."""
 
-import bisect
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -137,7 +137,7 @@ def multistep(
         UserError: if a milestone is not a valid length, or is in epochs and the run has none.
     """
     steps = sorted(timeline.steps(milestone, "A milestone") for milestone in milestones)
-    return lambda step: float(gamma ** bisect.bisect_right(steps, step))
+    return lambda step: gamma ** bisect_right(steps, step)
 
 
 @SCHEDULER_REGISTRY.register()
@@ -173,7 +173,7 @@ def sgdr(
 
     def schedule(step: int) -> float:
         step = min(max(step, timeline.warmup), timeline.max_iter)
-        cycle = bisect.bisect_right(starts, step)
+        cycle = bisect_right(starts, step)
         start, end = starts[cycle - 1 : cycle + 1]
         return _half_cosine((step - start) / (end - start), min_factor)
 
@@ -210,12 +210,11 @@ class ReduceOnPlateau:
     def observe(self, score: float) -> None:
         """Record the score of one validation. A higher score is better."""
         bar = -math.inf if self.best is None else self.best + abs(self.best) * self.threshold
+        self.waited += 1
         if score > bar:
             self.best = score
             self.waited = 0
-            return
-        self.waited += 1
-        if self.waited > self.patience:
+        elif self.waited > self.patience:
             self.factor = max(self.factor * self.gamma, self.min_factor)
             self.waited = 0
 

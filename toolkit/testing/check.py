@@ -1,7 +1,6 @@
 """`toolkit check`: testing that a config's components resume exactly and scale to more devices."""
 
 import math
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -67,12 +66,12 @@ def check_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> None:
         AssertionError: For the first check that fails, with the problem and how to correct it.
         UserError: If the config has a mistake that keeps the run from being built.
     """
-    for finding in run_checks(os.fspath(config_file), overrides):
+    for finding in run_checks(config_file, overrides):
         if finding.problem:
             raise AssertionError(str(finding))
 
 
-def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
+def run_checks(config_file: StrPath, overrides: Sequence[Any]) -> Iterator[Finding]:
     """Run the checks in order, in a temporary folder, and stop after the first that fails."""
     with tempfile.TemporaryDirectory(prefix="toolkit-check-") as folder:
         checks = _Checks(config_file, overrides, Path(folder))
@@ -99,7 +98,7 @@ def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
 class _Checks:
     """The checks, which build on each other. Each returns any advice, or raises a `Failure`."""
 
-    def __init__(self, config_file: str, overrides: Sequence[Any], folder: Path) -> None:
+    def __init__(self, config_file: StrPath, overrides: Sequence[Any], folder: Path) -> None:
         self.config_file = config_file
         self.overrides = overrides
         self.folder = folder
@@ -135,13 +134,15 @@ class _Checks:
         }
 
     def repeats(self) -> list[str]:
-        self.first, self.first_folder = self._run(probe.train, "first"), self.folder / "first"
+        self.first = self._run(probe.train, "first")
+        self.first_folder = self.folder / "first"
         log = (self.first_folder / "log.txt").read_text("utf-8")
         kernels = sorted(set(re.findall(r"\S+ has no deterministic form", log)))
         causes = [*kernels, "DETERMINISTIC is false"] if self.may_differ else kernels
         if causes:
             self.settings["MODEL.DEVICE"] = "cpu"
-            self.first, self.first_folder = self._run(probe.train, "cpu"), self.folder / "cpu"
+            self.first = self._run(probe.train, "cpu")
+            self.first_folder = self.folder / "cpu"
         self.again = self._run(probe.train, "again")
         found = run_difference(self.first_folder, self.folder / "again")
         if found:

@@ -23,8 +23,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, launch
 from toolkit.engine.step.proof import CHECKED, SplitError
-from toolkit.utils import Results, UserError, comm, digest
-from toolkit.utils import device as devices
+from toolkit.utils import Results, UserError, comm, device, digest
 from toolkit.utils.errors import describe_failure
 
 from .compare import plain_attributes
@@ -90,8 +89,8 @@ def build(load: Load) -> tuple[int, bool, int]:
     """
     trainer = DefaultTrainer(load())
     cycle = max((phase.every for phase in trainer.task.phases()), default=1)
-    may_differ = trainer.device != devices.CPU and not trainer.cfg.DETERMINISTIC
-    return cycle, may_differ, devices.accelerator_count()
+    may_differ = trainer.device != device.CPU and not trainer.cfg.DETERMINISTIC
+    return cycle, may_differ, device.accelerator_count()
 
 
 def evaluate(load: Load) -> Results:
@@ -199,7 +198,7 @@ def train_on_stand_in(load: Load) -> dict[str, Any]:
         One entry: `fault` if a GPU would refuse the run, `unable` if the stand-in cannot run it, or
         else `waits`, the lines that wait for the device in at least half of the steps.
     """
-    devices.restrict_to_gpus([])
+    device.restrict_to_gpus([])
     cfg = load()
     from .stand_in import DeviceRuleError, ledger
 

@@ -54,8 +54,8 @@ class _Start:
             srun.append(f"-c{cores}")
         srun += [sys.executable, "-m", "toolkit", "train", "--config-file", *arguments]
         self.process = subprocess.Popen(srun, stderr=subprocess.PIPE)
-        signal.signal(SIGTERM, self.pass_on)
-        signal.signal(SIGUSR1, self.pass_on)
+        for number in SIGTERM, SIGUSR1:
+            signal.signal(number, self.pass_on)
 
     def pass_on(self, number: int, frame: object) -> None:
         """Ask the run to save and stop, while this process stays alive to requeue the job.
@@ -96,10 +96,10 @@ class _Start:
         # exited with 75. So a run that stopped properly may also seem to have been killed.
         signalled = self.signals or not record.is_running or record.preempted
         seems_killed = signalled and code - 128 in (SIGTERM, SIGUSR1, SIGKILL)
-        if not reported and (code == EXIT_PREEMPTED or seems_killed):
-            self.settle(record)
-            return EXIT_PREEMPTED
         if not reported:
+            if code == EXIT_PREEMPTED or seems_killed:
+                self.settle(record)
+                return EXIT_PREEMPTED
             self.folder.record_failure(explain_exit(status, self.errors))
         print("The run failed, so the job is not requeued.")
         return code

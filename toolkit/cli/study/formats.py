@@ -14,7 +14,6 @@ from .names import short_keys, show
 from .table import Group, Table
 from .verdicts import Difference
 
-_SCORE = ("mean", "std", "n")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -111,7 +110,9 @@ def _exact_scores(group: Group, metric: str) -> dict[str, Any]:
 
 def as_csv(table: Table) -> str:
     """Return the table as CSV, with full keys and exact numbers."""
-    parts = _SCORE + Difference._fields if table.baseline else _SCORE
+    parts = ["mean", "std", "n"]
+    if table.baseline:
+        parts += Difference._fields
     titles = [f"{name} {part}".removesuffix(" mean") for name in table.metrics for part in parts]
     lines = [csv_row([*table.keys, "status", "seeds", *titles])]
     for group in table.groups:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toolkit.config.keys import untyped
-from toolkit.utils import Settings
-from toolkit.utils.credentials import hide_all
+from toolkit.utils import Settings, credentials
 
 _MAX_NAME = 120
 
@@ -37,14 +36,16 @@ def show(value: Any) -> str:
         return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(show, value)) + "]"
-    if value is None or isinstance(value, bool):
+    if isinstance(value, bool | None):
         return json.dumps(value)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def trial_name(setting: Settings) -> str:
     """Return a folder name that depends only on the values, not on their spelling or order."""
-    values = {key.lower(): show(value) for key, value in hide_all(untyped(setting)).items()}
+    values = {
+        key.lower(): show(value) for key, value in credentials.hide_all(untyped(setting)).items()
+    }
     short = short_keys(values)
     keys = sorted(values, key=lambda key: (key == "seed", short[key]))
     full = ",".join(f"{short[key]}={values[key]}" for key in keys) or "default"

@@ -57,8 +57,8 @@ class Run:
         mode = self.config.get("TEST.BEST_MODE", "auto")
         metric = name.replace("/unseen/", "/").partition("/")[2]
         if mode != "auto" and self.main_results[0].endswith(f"/{metric}"):
-            return bool(mode == "min")
-        lower: bool | None = self.facts.get("lower_is_better", {}).get(metric)
+            return mode == "min"
+        lower = self.facts.get("lower_is_better", {}).get(metric)
         return known_direction(metric) if lower is None else lower
 
 

@@ -22,7 +22,7 @@ _verdicts: dict[tuple[object, ...], bool] = {}
 
 def are_allowed(cfg: CfgNode) -> bool:
     """Whether the config lets other kernels replace torch's on a CPU."""
-    return bool(not cfg.MODEL.COMPILE if cfg.MODEL.CPU_KERNELS == "auto" else cfg.MODEL.CPU_KERNELS)
+    return not cfg.MODEL.COMPILE if cfg.MODEL.CPU_KERNELS == "auto" else cfg.MODEL.CPU_KERNELS
 
 
 def fast_inference(model: nn.Module, cfg: CfgNode) -> AbstractContextManager[None]:

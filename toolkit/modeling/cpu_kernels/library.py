@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import RunError, UserError, file_io, logger, torch_compat
+from toolkit.utils import UserError, file_io, logger, torch_compat
 
 _DIGEST_BYTES = 32
 _FOLDER = Path(__file__).parent
@@ -92,9 +92,10 @@ def _with_digest(library: bytes) -> bytes:
 def _open(library: bytes) -> ctypes.CDLL:
     """Load a private copy, so that nothing which happens to the cache can reach a running job."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "kernels.so").write_bytes(library)
+        copy = Path(folder, "kernels.so")
+        copy.write_bytes(library)
         with suppress(OSError):
-            return ctypes.CDLL(str(Path(folder, "kernels.so")))
+            return ctypes.CDLL(str(copy))
     return ctypes.CDLL(str(_cached_path()))  # The temporary folder may forbid running code.
 
 
@@ -108,9 +109,8 @@ def _build() -> bytes:
             _compile(built, [flag for flag in _flags() if "amx" not in flag])
         library = built.read_bytes()
     # With a cache that cannot be written, each run compiles its own copy.
-    unwritable = suppress(OSError, RuntimeError, RunError, UserError)
-    with unwritable, file_io.atomic_write(_cached_path()) as file:
-        file.write(_with_digest(library))
+    with suppress(OSError, RuntimeError, UserError):
+        file_io.write_bytes(_cached_path(), _with_digest(library))
     return library
 
 
@@ -120,7 +120,7 @@ def _compile(output: Path, flags: list[str]) -> None:
 
 
 def _compiler() -> str:
-    return os.environ.get("CXX") or "g++"
+    return os.getenv("CXX") or "g++"
 
 
 def _flags() -> list[str]:

@@ -97,8 +97,7 @@ def densenet(
         if stage:
             kept = max(int(width * compression), 1)
             # Rounding up keeps the map of a very small image from shrinking to nothing.
-            pool = nn.AvgPool2d(2, ceil_mode=True)
-            body.append(nn.Sequential(*unit(width, kept, 1), pool))
+            body.append(nn.Sequential(*unit(width, kept, 1), nn.AvgPool2d(2, ceil_mode=True)))
             width = kept
         body.append(nn.Sequential(*(layer(width + index * growth) for index in range(size))))
         width += size * growth

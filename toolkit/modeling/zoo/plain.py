@@ -64,13 +64,10 @@ def convnet(
             height, width = height // 2, width // 2
         body.append(nn.Sequential(*layers, *norm_relu(outputs)))
         inputs = outputs
+    layers = [nn.Flatten(), *optional_dropout(dropout)]
     if neck == "flatten":
-        layers = [nn.Flatten()]
-        features = inputs * height * width
-    else:
-        layers = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-        features = inputs
-    return Classifier(body, features, num_classes, layers + optional_dropout(dropout))
+        return Classifier(body, inputs * height * width, num_classes, layers)
+    return Classifier(body, inputs, num_classes, [nn.AdaptiveAvgPool2d(1), *layers])
 
 
 VGG_DEPTHS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}

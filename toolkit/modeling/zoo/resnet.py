@@ -121,10 +121,11 @@ def resnext(
 
 
 def _block(slot: Slot, groups: int = 1, pads: bool = False) -> Residual:
-    shortcut: Layers = []
-    if slot.inputs != slot.outputs and pads:
+    if slot.inputs == slot.outputs:
+        shortcut = []
+    elif pads:
         shortcut = [nn.AvgPool2d(1, slot.stride), slot.zero_padding()]
-    elif slot.inputs != slot.outputs:
+    else:
         shortcut = [conv(slot.inputs, slot.outputs, 1, slot.stride), nn.BatchNorm2d(slot.outputs)]
     branch = [*slot.convolutions(groups), nn.BatchNorm2d(slot.outputs)]
     return Residual(branch, shortcut, after=[nn.ReLU(inplace=True)])
