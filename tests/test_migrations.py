@@ -10,9 +10,13 @@ import pytest
 import torch
 from PIL import Image
 
-from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint import migrations, read_checkpoint
+from toolkit.cli.preflight import changes_on_resume
 from toolkit.config import load_config
+from toolkit.config.resolving import resolve_components
+from toolkit.config.section import to_plain
 from toolkit.engine import DefaultTrainer, Preempted, fit, load_task
+from toolkit.utils import UserError
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/fixtures/migrated"
@@ -207,3 +211,51 @@ def test_a_best_metric_that_names_a_reader_no_longer_does(tmp_path):
     state["config"]["TEST"]["BEST_METRIC"] = "stored_rows/perplexity"
     torch.save(state, tmp_path / "edited.pth")
     assert read_checkpoint(tmp_path / "edited.pth")["config"]["TEST"]["BEST_METRIC"] == "perplexity"
+
+
+def test_a_stored_run_takes_a_setting_that_a_new_run_would_be_asked_for(stored):
+    """The toolkit now asks which of two columns is the label. The run learned the first."""
+    case, key = "split_ignoring_groups", "DATASETS.TRAIN.0.ARGS.label"
+    header, *rows = (stored / "images.csv").read_text().splitlines()
+    rows = [f"{row},{'xy'[number // 3 % 2]}" for number, row in enumerate(rows)]
+    (stored / "images.csv").write_text("\n".join([f"{header},category", *rows]))
+    with pytest.raises(UserError, match=re.escape(key)):
+        resumed(stored, case)
+    with pytest.raises(UserError):
+        resumed(stored, case, key, "category")
+    resumed(stored, case, key, "label").train()
+    assert column(stored / case, "iteration")[-1] == 11
+    with pytest.raises(UserError, match="cannot change"):
+        resumed(stored, case, key, "label", "DATASETS.SKIP_UNREADABLE", True)
+
+
+@pytest.mark.parametrize(
+    ("argument", "earlier", "other"),
+    [("exif", "upright", "stored"), ("kpt_shape", [], [17, 3]), ("scaled", False, True)],
+)
+def test_only_the_earlier_choice_is_taken_where_no_check_would_notice(argument, earlier, other):
+    state = read_checkpoint(STORED / "decay" / CHECKPOINT)
+    key = f"DATASETS.TRAIN.0.ARGS.{argument}"
+    assert migrations.is_late_answer(state, key, earlier)
+    assert not migrations.is_late_answer(state, key, other)
+
+
+def test_a_stored_regression_takes_only_the_column_that_it_learned():
+    state = read_checkpoint(STORED / "decay" / CHECKPOINT)
+    state["info"].update(targets=["price"], target_mean=[5.0])
+    assert migrations.is_late_answer(state, "DATASETS.TRAIN.0.ARGS.label", "price")
+    assert not migrations.is_late_answer(state, "DATASETS.TRAIN.0.ARGS.label", "area")
+
+
+def test_a_stored_detector_keeps_its_two_limits():
+    cfg = load_config("detection/smoke", ["INPUT.SIZE", [64, 32, 40]])
+    state = {"format_version": 2, "config": to_plain(cfg), "info": {}}
+    migrations.upgrade(state)
+    assert migrations.with_replaced_settings(cfg, state["info"]).INPUT.SIZE == (32, 40)
+
+
+def test_a_sweep_or_a_job_accepts_the_config_of_an_upgraded_run(stored):
+    case = "split_without_effect"
+    resumed(stored, case).train()
+    cfg = load_config(f"{case}.yaml", ["OUTPUT_DIR", stored / case])
+    assert changes_on_resume(resolve_components(cfg)) == {}

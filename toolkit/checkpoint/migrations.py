@@ -29,6 +29,16 @@ FORMAT_VERSION = 3
 _REPLACED = "replaced_settings"
 # The key that marks an optimizer's state as ordered by the parameter groups of `RULES 1`.
 _FIRST_GROUPS = "first_groups"
+# The key in the training state that marks a run which was not asked what a new run is asked.
+_UNASKED = "unasked"
+# Earlier releases chose these themselves. A resume refuses an answer that changes the number of
+# samples, the classes or the channels.
+_QUESTIONS = re.compile(
+    r"DATASETS\..*\.ARGS\.(label|classes|uncertain|unlabelled)"
+    r"|DATASETS\.SKIP_UNREADABLE|INPUT\.CHANNELS|TEST\.BEST_MODE"
+)
+# Nothing would notice a wrong answer to these, so only the earlier choice is accepted.
+_EARLIER_CHOICES = {"exif": "upright", "kpt_shape": [], "scaled": False, "split": "train"}
 _FULL_LENGTH_SAMPLERS = ("shuffle", "sequential", "class_balanced", "weighted", "grouped")
 
 
@@ -73,6 +83,7 @@ def upgrade(state: State) -> None:
         _record_given_optimizer(state)
         _regroup_training_state(state)
         _rename_held_out(state)
+        state["trainer"][_UNASKED] = True
     state["format_version"] = FORMAT_VERSION
 
 
@@ -99,6 +110,21 @@ def with_replaced_settings(cfg: Any, info: State) -> Any:
             _assign(cfg, change["new"])
     cfg.freeze()
     return cfg
+
+
+def is_late_answer(state: State, key: str, value: object) -> bool:
+    """Return whether an upgraded run may be given a setting that it left open.
+
+    A refusal that asks for the setting would otherwise leave the run no way to resume.
+    """
+    is_upgraded = state.get("trainer", {}).get(_UNASKED)
+    if not is_upgraded or setting_at(state["config"], key) not in (None, False, "auto"):
+        return False
+    argument = key.partition(".ARGS.")[2]
+    if argument == "label" and "target_mean" in state["info"]:  # A regression names its columns.
+        return list(state["info"]["targets"]) in (value, [value])
+    is_earlier_choice = key.startswith("DATASETS.") and _EARLIER_CHOICES.get(argument) == value
+    return is_earlier_choice or bool(_QUESTIONS.fullmatch(key))
 
 
 def setting_at(config: Any, key: str) -> Any:
@@ -150,6 +176,7 @@ def _keep_size_limits(state: State) -> None:
     """Shorten a detector's `INPUT.SIZE` to its two least numbers, which were the ones used."""
     sizes = setting_at(state["config"], "INPUT.SIZE") or ()
     if "DETECTION" in state["config"] and len(sizes) > 2:
+        _assign(state["config"], {"INPUT.SIZE": tuple(sizes)})  # A loaded config has tuples.
         replace_settings(state, {"INPUT.SIZE": tuple(sorted(sizes)[:2])})
 
 

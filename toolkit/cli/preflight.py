@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 
 from toolkit.checkpoint.files import open_checkpoint
-from toolkit.checkpoint.migrations import upgrade_config
+from toolkit.checkpoint.migrations import upgrade_config, with_replaced_settings
 from toolkit.config import CfgNode
 from toolkit.config.section import flatten
 from toolkit.engine.resume import config_changes, starting_files
@@ -43,7 +43,12 @@ def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     if not saved:
         return {}
     upgrade_config(saved)
-    changes = config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)
+    try:
+        changes = config_changes({"config": saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}}, cfg)
+    except UserError:  # Only the checkpoint, which is slower to open, says what was upgraded.
+        state = open_checkpoint(folder.path, verify=False)
+        state["config"]["OUTPUT_DIR"] = cfg.OUTPUT_DIR
+        changes = config_changes(state, with_replaced_settings(cfg, state["info"]))
     # A finished run is not started again, so it could not notice a file that has been replaced.
     values = flatten({"MODEL": cfg.MODEL, "TASK": cfg.TASK}).values()
     if folder.is_finished() and any(os.path.isabs(str(value)) for value in values):

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from toolkit.checkpoint.archive import checksum
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import Checkpoint, open_checkpoint, weight_files
-from toolkit.checkpoint.migrations import setting_at
+from toolkit.checkpoint.migrations import is_late_answer, setting_at
 from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, to_plain, walk
@@ -91,12 +91,13 @@ def find_resume_point(
     return None
 
 
-def config_changes(saved: State, cfg: CfgNode) -> Changes:
-    """Describe each key in which `cfg` differs from a saved config.
+def config_changes(checkpoint: State, cfg: CfgNode) -> Changes:
+    """Describe each key in which `cfg` differs from a checkpoint's config.
 
     Raises:
         UserError: if one of those keys may not change when a run is resumed.
     """
+    saved = checkpoint["config"]
     free = []
     old = flatten(credentials.hide_all(saved))
     for path, section, name, key in walk(cfg):
@@ -118,7 +119,8 @@ def config_changes(saved: State, cfg: CfgNode) -> Changes:
         # A run that has begun no longer needs the weights that it began with.
         is_dropped = path == "MODEL.WEIGHTS" and not after
         is_new_token = credentials.has_mark(before) and not is_url(before)
-        if not (is_free or is_dropped or is_new_token or _has_moved(path, before, after)):
+        is_allowed = is_free or is_dropped or is_new_token or _has_moved(path, before, after)
+        if not (is_allowed or is_late_answer(checkpoint, path, after)):
             refused[path] = changes[path]
     _refuse("These keys cannot change when a run is resumed", refused, "or")
     return changes

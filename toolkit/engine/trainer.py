@@ -151,7 +151,7 @@ class DefaultTrainer(build.TaskSource):
             start = self._start = find_resume_point(cfg, self._checkpointer, resume, resume_from)
             state = start.state if start else {}
             self.cfg = build.settle_config(cfg, state)
-            changes = config_changes(state["config"], self.cfg) if start else {}
+            changes = config_changes(state, self.cfg) if start else {}
             self._earlier = state["trainer"]["environment"] if start else {}
             self._runtime = Runtime.from_config(self.cfg, self._earlier)
             self.plan, self.device = self._runtime.plan, self._runtime.device
