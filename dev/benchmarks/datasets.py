@@ -10,7 +10,7 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from toolkit.config import get_cfg
-from toolkit.data import build_dataset
+from toolkit.data import ResidentImages, build_dataset
 
 
 def _fashion_mnist() -> tuple[torch.Tensor, torch.Tensor]:
@@ -18,6 +18,7 @@ def _fashion_mnist() -> tuple[torch.Tensor, torch.Tensor]:
     cfg = get_cfg()
     cfg.DATASETS.TRAIN = "fashion_mnist_sample_train"
     dataset = build_dataset(cfg, cfg.DATASETS.TRAIN[0], "DATASETS.TRAIN")
+    assert isinstance(dataset, ResidentImages)
     return dataset.images.repeat(10, 1, 1, 1), dataset.targets.long().repeat(10)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from toolkit.runs.folder import BEST, FINAL, POINTER, RESUMABLE, periodic_name, resumable, step_of
-from toolkit.utils import State, UserError, comm, logger
+from toolkit.utils import CheckpointState, UserError, comm, logger
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
 from .archive import DamagedCheckpointError, write_archive
@@ -93,7 +93,7 @@ class Checkpointer:
             (self.folder / FINAL).replace(self.folder / periodic_name(iteration))
             write_text(self.folder / POINTER, periodic_name(iteration))
 
-    def save(self, state: State, names: list[str], background: bool = False) -> None:
+    def save(self, state: CheckpointState, names: list[str], background: bool = False) -> None:
         """Write live state under each name, in order. Call `wait` before the state is collected.
 
         Sharded state takes one name, and no rank holds all of it. The best and the final checkpoint
@@ -122,12 +122,12 @@ class Checkpointer:
         if writing:
             writing.result()
 
-    def _write(self, state: State, names: list[str]) -> None:
+    def _write(self, state: CheckpointState, names: list[str]) -> None:
         for name in names:
             write_archive(self.folder / name, state)
             self._record(name, state)
 
-    def _record(self, name: str, state: State) -> None:
+    def _record(self, name: str, state: CheckpointState) -> None:
         """Point to the checkpoint that has just been written, and delete what is not needed now."""
         if RESUMABLE.fullmatch(name):
             write_text(self.folder / POINTER, name)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from toolkit.runs import weights_path
-from toolkit.utils import State, StrPath, UserError, file_io, require
+from toolkit.utils import CheckpointState, State, StrPath, UserError, file_io, require
 from toolkit.utils.tree import map_leaves
 
 from . import migrations
@@ -28,18 +29,19 @@ class Checkpoint:
     """A file of weights, and its contents."""
 
     path: str
-    state: State
+    state: CheckpointState
 
     def weights(self, kind: str) -> State:
         """Return the model's state dict: `raw`, `ema`, or for `auto` any average that it has."""
         for key in {"raw": _RAW, "ema": _AVERAGED}.get(kind, _AVERAGED + _RAW):
-            if isinstance(self.state.get(key), Mapping):
-                return dict(self.state[key])
+            weights = self.state.get(key)
+            if isinstance(weights, Mapping):
+                return dict(weights)
         if kind == "ema":
             raise UserError(
                 f"MODEL.WEIGHTS_KIND is ema, but {self.path} has no averaged weights. Use raw."
             )
-        return self.state
+        return dict(self.state)
 
     def refuse_if_partial(self) -> None:
         if self.state.get("frozen"):
@@ -49,7 +51,7 @@ class Checkpoint:
             )
 
 
-def is_toolkit_checkpoint(state: State) -> bool:
+def is_toolkit_checkpoint(state: Mapping[str, object]) -> bool:
     """Return whether this toolkit wrote a checkpoint, which then has a `config` and an `info`.
 
     Args:
@@ -75,10 +77,10 @@ def read_checkpoint(path: StrPath) -> State:
         UserError: if the file is missing or damaged, holds Python objects that could run code, or
             has a newer format than this version reads.
     """
-    return open_checkpoint(path, lazily=False)
+    return dict(open_checkpoint(path, lazily=False))
 
 
-def open_checkpoint(path: StrPath, lazily: bool = True, verify: bool = True) -> State:
+def open_checkpoint(path: StrPath, lazily: bool = True, verify: bool = True) -> CheckpointState:
     """Like `read_checkpoint`, but for a checkpoint that may not fit in memory.
 
     Args:
@@ -93,7 +95,7 @@ def open_checkpoint(path: StrPath, lazily: bool = True, verify: bool = True) -> 
     Raises:
         UserError: as for `read_checkpoint`.
     """
-    state: State = {}
+    state: Any = {}  # It has an older layout until it is upgraded.
     for file in weight_files(path):
         if not file.is_file():
             cure = " Give a .pth file in it." if file.is_dir() else ""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from toolkit.utils import State, logger, seeding, torch_compat
+from toolkit.utils.output import quiet
 
 from .lazy import LazyTensor, read_all
 
@@ -15,7 +16,7 @@ def is_transformers_model(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
-def is_outside_base(model: Any, name: str) -> bool:
+def is_outside_base(model: nn.Module, name: str) -> bool:
     """Return whether a weight is of a task's head, or of the pooler, which only some tasks have."""
     root = name.partition(".")[0]
     in_base = root == model.base_model_prefix or hasattr(model.base_model, root)
@@ -29,8 +30,6 @@ def as_transformers_reads(model: Any, weights: State) -> tuple[State, list[str]]
     base model's prefix, and leaves out tied weights. Its own loader handles all of that, so it is
     used unless the weights are lazy and match by prefix alone.
     """
-    from transformers.utils import logging as its_logging
-
     if any(isinstance(value, LazyTensor) for value in weights.values()):
         if matched := _matched_by_prefix(model, weights):
             return matched
@@ -38,27 +37,23 @@ def as_transformers_reads(model: Any, weights: State) -> tuple[State, list[str]]
             "Only transformers can match these weights to the model, so for a moment each rank "
             "holds all of them."
         )
-    verbosity = its_logging.get_verbosity()
-    its_logging.set_verbosity_error()  # The caller reports what is left out.
-    try:
-        with torch_compat.without_dispatch_modes(), seeding.isolated_rng():
-            loaded, report = type(model).from_pretrained(
-                None,
-                config=copy.deepcopy(model.config),
-                state_dict=read_all(weights),
-                dtype=model.dtype,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-            found = loaded.state_dict()
-    finally:
-        its_logging.set_verbosity(verbosity)
+    # The caller reports what is left out.
+    with quiet(), torch_compat.without_dispatch_modes(), seeding.isolated_rng():
+        loaded, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=read_all(weights),
+            dtype=model.dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        found = loaded.state_dict()
     for entry in *report["missing_keys"], *report["mismatched_keys"]:
         found.pop(entry if isinstance(entry, str) else entry[0], None)
     return found, sorted(report["unexpected_keys"])
 
 
-def _matched_by_prefix(model: Any, weights: State) -> tuple[State, list[str]] | None:
+def _matched_by_prefix(model: nn.Module, weights: State) -> tuple[State, list[str]] | None:
     """Match weights without reading them, if only the head differs. Otherwise return None."""
     own = model.state_dict()
     prefix = f"{model.base_model_prefix}."

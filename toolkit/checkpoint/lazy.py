@@ -44,7 +44,7 @@ _DESCRIPTIONS = {
 def function_name(function: Any) -> str:
     """Return the name of a `__torch_function__` call, such as `shape` for reading `x.shape`."""
     name = getattr(function, "__name__", "")
-    return str(function.__self__.__name__ if name == "__get__" else name)
+    return function.__self__.__name__ if name == "__get__" else name
 
 
 class LazyTensor(Tensor):
@@ -78,7 +78,9 @@ class LazyTensor(Tensor):
         return self.read().clone()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = function_name(func)
         kwargs = kwargs or {}
         if args and isinstance(args[0], LazyTensor):

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from toolkit.utils import State, UserError
+from toolkit.utils import CheckpointState, State, UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -298,7 +298,7 @@ def _record_given_optimizer(state: State) -> None:
         state["info"].setdefault(_REPLACED, []).append({"old": {}, "new": kept})
 
 
-def narrow_to_samplers(state: State, sizes: Mapping[str, tuple[Any, Any]]) -> None:
+def narrow_to_samplers(state: CheckpointState, sizes: Mapping[str, tuple[Any, Any]]) -> None:
     """Make the record of a run of `fit` count only the samples that its DataLoaders give.
 
     It counted their whole datasets, and validated on all samples, so those scores are dropped.

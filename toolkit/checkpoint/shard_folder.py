@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import RunError, State, comm
+from toolkit.utils import CheckpointState, RunError, State, comm
 
 from .archive import DamagedCheckpointError, checksum, load_archive, write_archive
 from .lazy import LazyTensor
@@ -26,7 +26,7 @@ INDEX = "index.pth"
 MARKER = "__shard__"
 
 
-def write_shards(path: Path, state: object) -> State:
+def write_shards(path: Path, state: object) -> CheckpointState:
     """Write the sharded tensors of live `state` into a new folder for the checkpoint `path`.
 
     Every rank must call this function, and rank 0 returns last.
@@ -55,7 +55,7 @@ def write_shards(path: Path, state: object) -> State:
     rest = snapshot(state, set_aside)
     folder = path.with_suffix(comm.broadcast(f".{secrets.token_hex(4)}.shards"))
     try:
-        metadata: Any = dcp.save(tensors, storage_writer=Writer(folder))
+        metadata = dcp.save(tensors, storage_writer=Writer(folder))
     except dcp.CheckpointException as error:  # This is a BaseException, not an Exception.
         rank, (cause, _) = min(error.failures.items())
         reason = getattr(cause, "strerror", None) or cause
@@ -106,7 +106,7 @@ def existing_shard(path: Path, owner: Path) -> Path:
     return path
 
 
-def _read_rows(folder: Path, entry: dict[str, Any], rows: slice | None) -> Tensor:
+def _read_rows(folder: Path, entry: State, rows: slice | None) -> Tensor:
     """Read some rows of a tensor from the pieces that hold them. A piece consists of whole rows."""
     length, *rest = entry["shape"]
     start, stop, _ = (rows or slice(None)).indices(length)

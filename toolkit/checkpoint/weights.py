@@ -6,7 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from toolkit.utils import State, StrPath, UserError, did_you_mean, logger, torch_compat
+from toolkit.utils import (
+    CheckpointState,
+    State,
+    StrPath,
+    UserError,
+    did_you_mean,
+    logger,
+    torch_compat,
+)
 
 from . import encoders
 from .files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
@@ -90,7 +98,7 @@ def _encoder_or_all(model: nn.Module, weights: State, checkpoint: Checkpoint) ->
     return encoders.with_timm_swin_names(weights, own)
 
 
-def trained_preprocessing(state: State) -> State:
+def trained_preprocessing(state: CheckpointState) -> State:
     """Return what a file says about the images that its weights expect, as entries of `info`."""
     if is_toolkit_checkpoint(state):
         return dict(state["info"])

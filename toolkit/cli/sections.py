@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from toolkit.config import yaml_text
 from toolkit.config.keys import is_missing, shorten
@@ -21,7 +20,7 @@ def read_sections(path: str | Path, known: Sequence[str]) -> Settings:
     return {name.upper(): value for name, value in tree.items() if not is_missing(value)}
 
 
-def as_mapping(value: object, name: object) -> dict[str, Any]:
+def as_mapping(value: object, name: object) -> Settings:
     if not isinstance(value, dict):
         raise UserError(f"{name} is {shorten(value)}; expected `key: value` lines.")
     for key, count in Counter(map(str.upper, value)).items():

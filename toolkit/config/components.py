@@ -4,7 +4,7 @@ import enum
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean, file_io
 from toolkit.utils.errors import Mistakes
-from toolkit.utils.registry import UnknownNameError, find_key, owner, signature_of
+from toolkit.utils.registry import Factory, UnknownNameError, find_key, owner, signature_of
 
 from .keys import CONVERTERS, choose, shorten, to_path
 from .limits import Limits
@@ -30,7 +30,7 @@ class Bound:
     """A component whose arguments passed the checks, ready to be built."""
 
     name: str
-    factory: Callable[..., Any]
+    factory: Factory
     arguments: Settings
     key: str
     called_with: int = 0
@@ -61,7 +61,7 @@ class Bound:
             raise UserError(f"{self.key} ({self.name}): {error}") from error
 
 
-def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+def build_component(registry: Registry, spec: object, key: str = "", /, **offered: object) -> Any:
     """Check a component's arguments against its signature, and build it.
 
     Arguments are converted to the types that their parameters are annotated with. A `Path` is made
@@ -87,13 +87,13 @@ def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: 
     return bind(registry, spec, key or registry.kind).build(offered)
 
 
-def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters(factory: Factory) -> dict[str, inspect.Parameter]:
     """Return the parameters of `factory` that can be passed by name."""
     found = signature_of(factory).parameters.values()
     return {p.name: p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def takes_any_argument(factory: Callable[..., Any]) -> bool:
+def takes_any_argument(factory: Factory) -> bool:
     if inspect.isclass(factory) and owner(factory.__init__) == "torch.nn.modules.module":
         return False  # The `__init__` of nn.Module declares **kwargs, but accepts none.
     return any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
@@ -123,7 +123,7 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
     return Bound(spec.NAME, factory, arguments, key, registry.called_with)
 
 
-def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
+def look_up(registry: Registry, name: str, key: str) -> Factory:
     try:
         return registry.get(name)
     except UnknownNameError as error:
@@ -150,7 +150,7 @@ def _other_spellings(registry: Registry, name: str, key: str) -> Iterable[str]:
         yield f"{deep[1]} with {key}.ARGS.depth {deep[2]}"
 
 
-def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> object:
+def _annotation(factory: Factory, parameter: inspect.Parameter) -> object:
     """Return a parameter's type, even if it is postponed as text, or Any if that is unknown."""
     function = factory.__init__ if inspect.isclass(factory) else factory
     holder = SimpleNamespace(__annotations__={"it": parameter.annotation})

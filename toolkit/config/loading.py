@@ -14,7 +14,7 @@ from .recipes import find_config
 from .section import merge
 
 
-def load_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
+def load_config(config_file: StrPath, overrides: Sequence[object] = ()) -> CfgNode:
     """Load a config from a file and overrides, and import the plugins that they name.
 
     The sources are applied in this order: the defaults, the plugins' keys, the `_BASE_` files, the
@@ -38,7 +38,7 @@ def load_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
     return cfg
 
 
-def check_early(config_file: str | Path, overrides: Sequence[Any]) -> None:
+def check_early(config_file: str | Path, overrides: Sequence[object]) -> None:
     """Refuse a config's mistakes before the seconds that importing torch takes.
 
     A config that names plugins is only parsed, because importing a plugin may start threads, and

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.utils import Settings, StrPath, UserError, credentials, file_io
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     tree: Settings
 
 
-def merge_file(cfg: Section, name: StrPath, overrides: Sequence[Any] = ()) -> None:
+def merge_file(cfg: Section, name: StrPath, overrides: Sequence[object] = ()) -> None:
     """Merge a file or a recipe into `cfg`, after its plugins' keys and its `_BASE_` files.
 
     The overrides are applied last. One error reports the mistakes of all files and overrides.
@@ -57,7 +57,7 @@ def source_of(cfg: Section) -> tuple[str, str] | None:
     return cfg.__dict__.get("source")
 
 
-def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
+def merge_overrides(cfg: Section, words: Sequence[object]) -> None:
     add_plugins(cfg, plugins_of([], words))
     pairs = [(key, value) for key, value in pair_up(words) if key.upper() != "PLUGINS"]
     mistakes = Mistakes()
@@ -84,7 +84,7 @@ def follow_task(cfg: Section, written: Iterable[str] = ()) -> None:
     cfg.__dict__["had_other_task"] = not is_regression
 
 
-def plugins_of(layers: Iterable[Layer], overrides: Sequence[Any]) -> list[str]:
+def plugins_of(layers: Iterable[Layer], overrides: Sequence[object]) -> list[str]:
     """Return the plugins that the files and the overrides name, with files as absolute paths."""
     names = [plugin for layer in layers for plugin in layer.plugins]
     for key, value in pair_up(overrides):

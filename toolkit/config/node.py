@@ -1,7 +1,6 @@
 """The class of a config and of all its sections."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from toolkit.utils import StrPath
 
@@ -36,7 +35,7 @@ class CfgNode(Section):
         """
         merge_file(self, cfg_filename)
 
-    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+    def merge_from_list(self, cfg_list: Sequence[object]) -> None:
         """Merge overrides, as they would be given on the command line.
 
         Args:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean
 
 from .keys import find_key
 from .section import Section, is_component, merge
 from .yaml_text import Plain, parse, parse_tuple
 
 
-def pair_up(words: Iterable[Any]) -> list[tuple[str, Any]]:
+def pair_up(words: Iterable[object]) -> list[tuple[str, Any]]:
     """Return `(key, value)` pairs from words of the form `KEY VALUE` or `KEY=VALUE`."""
     pairs = []
     remaining = list(words)
@@ -74,7 +74,7 @@ def apply_override(node: Section, path: str, value: object, prefix: str = "") ->
         raise UserError(f"{prefix}{name} is a value, with no key {rest} under it.")
 
 
-def _position(entries: Sequence[dict[str, Any]], selector: str, path: str) -> int:
+def _position(entries: Sequence[Settings], selector: str, path: str) -> int:
     """Return the position of the entry of a list that `selector`, an index or a name, picks."""
     if selector.isdecimal() and int(selector) < len(entries):
         return int(selector)

@@ -77,7 +77,8 @@ def find_config(name: StrPath, folder: Path = Path()) -> Path:
     wanted = bare_name(str(name))
     if known := find_key(recipes, wanted):
         return recipes[known]
-    if (saved := path / "config.yaml").is_file():  # This is a run's folder.
+    saved = path / "config.yaml"
+    if saved.is_file():  # This is a run's folder.
         return saved.resolve()
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give a YAML file, or the folder of a run.")

@@ -75,7 +75,12 @@ class Section(YacsNode):
         dict.__setitem__(self, name, value)
 
     def define_component(
-        self, name: str, default: Any, doc: str, registry: Registry | str, may_change: bool = False
+        self,
+        name: str,
+        default: object,
+        doc: str,
+        registry: Registry | str,
+        may_change: bool = False,
     ) -> None:
         """Declare a key that names an entry of a registry, with the arguments to build it with.
 
@@ -109,7 +114,7 @@ class Section(YacsNode):
     def __iter__(self) -> Iterator[str]:
         return dict.__iter__(self)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         _refuse_if_frozen(self, name)
         if name in self:
             merge(self, {name: value})
@@ -139,7 +144,7 @@ class Section(YacsNode):
         for node in sections(self):
             node.__dict__[self.IMMUTABLE] = is_immutable
 
-    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, object]) -> None:
         """Merge the values of another config, or of nested dicts, into this one.
 
         Args:
@@ -187,7 +192,7 @@ def to_plain(value: object) -> Any:
     return list(map(to_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
+def flatten(tree: Mapping[str, object], prefix: str = "") -> Settings:
     """Return every value of `tree` under its dotted path.
 
     In a list of components, an entry's position is part of the path, as in `HOOKS.0.NAME`.

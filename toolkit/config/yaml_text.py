@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from toolkit.utils import UserError, credentials
+from toolkit.utils import Settings, UserError, credentials
 
 MAX_BYTES = 256_000  # in a file, and in all keys and values after aliases are expanded
 MAX_DEPTH = 32
@@ -124,7 +124,7 @@ class _Composer:
             raise ValueError(f"more than the limit of {MAX_BYTES:,} characters, with aliases")
 
 
-def _mapping(keys_and_values: Iterator[Any]) -> dict[str, Any]:
+def _mapping(keys_and_values: Iterator[Any]) -> Settings:
     own = {}
     for key in keys_and_values:
         if not isinstance(key, str):

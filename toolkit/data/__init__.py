@@ -24,10 +24,11 @@ from .images.transforms.base import (
     TRANSFORM_REGISTRY,
     BatchMix,
     BatchTransform,
+    LabelledImages,
     build_augmentations,
 )
-from .index import Index, PackedStrings, index_of
-from .loader import Chunk, MapLoader, TrainLoader
+from .index import DatasetLike, Datasets, Index, MapDataset, PackedStrings, index_of, is_map_dataset
+from .loader import Chunk, MapLoader, Steps, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
 from .run_data import building_data
@@ -46,15 +47,20 @@ __all__ = [
     "BatchPlan",
     "BatchTransform",
     "Chunk",
+    "DatasetLike",
+    "Datasets",
     "ImageFile",
     "ImageFiles",
     "ImageSpec",
     "Index",
+    "LabelledImages",
+    "MapDataset",
     "MapLoader",
     "MixedLoader",
     "PackedStrings",
     "PairedLoader",
     "ResidentImages",
+    "Steps",
     "StreamLoader",
     "Targets",
     "TrainLoader",
@@ -76,6 +82,7 @@ __all__ = [
     "holds_out",
     "image_eval_batches",
     "index_of",
+    "is_map_dataset",
     "join",
     "load_split",
     "map_tensors",

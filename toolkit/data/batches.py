@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from toolkit.utils import seeding, torch_compat
+from toolkit.utils import Batch, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, to_device
 
-from .index import index_of
+from .index import MapDataset, index_of
 from .plan import BatchPlan, even_slices
 from .workers import map_in_workers
 
-Collate = Callable[[list[Any]], Any]
+Collate = Callable[[list[Any]], Batch]
 
 _ARRAY_TYPES = (np.ndarray, np.int64, np.int32, np.float64, np.float32)
 _SMALL_ARRAY_BYTES = 1 << 14
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
         count: the number that the chunk's mean loss is weighted by, usually its number of samples.
     """
 
-    batch: Any
+    batch: Batch
     count: int  # type: ignore[assignment]
 
 
@@ -73,7 +73,7 @@ def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate
     return [collated(samples[chunk], len(samples[chunk]), collate) for chunk in chunks]
 
 
-def collate_of(dataset: Any) -> Collate:
+def collate_of(dataset: object) -> Collate:
     """The dataset's own `collate` or `collate_fn`, or else torch's default collate function."""
     index = index_of(dataset)
     return index.fact("collate") or index.fact("collate_fn", default_collate)
@@ -140,7 +140,7 @@ class _SampleReader:
     If one of those has moved, the batch is read again, so it never depends on earlier batches.
     """
 
-    def __init__(self, dataset: Any, collate: Collate) -> None:
+    def __init__(self, dataset: MapDataset, collate: Collate) -> None:
         if collate is default_collate:
             collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
         self.dataset = dataset
@@ -192,7 +192,7 @@ def _stack_arrays(arrays: Sequence[np.ndarray], collate_fn_map: object) -> Tenso
     return default_collate(list(arrays))
 
 
-def _reads_batches(dataset: Any) -> bool:
+def _reads_batches(dataset: object) -> bool:
     """Whether the dataset has a `__getitems__` that does not bypass a subclass's `__getitem__`."""
     for members in map(vars, type(dataset).__mro__):
         if "__getitems__" in members or "__getitem__" in members:

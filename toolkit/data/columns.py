@@ -127,7 +127,7 @@ class Encoding:
         return batch
 
 
-def _in_known_order(names: list[Any], known: Sequence[Any]) -> list[Any]:
+def _in_known_order(names: list[Any], known: Sequence[object]) -> list[Any]:
     return list(known) if set(names) <= set(known) else names
 
 

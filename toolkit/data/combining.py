@@ -9,7 +9,7 @@ import torch
 from toolkit.utils import State, UserError, seeding
 
 from .batches import Chunk
-from .loader import TrainLoader
+from .loader import Steps, TrainLoader
 
 _STEPS_PER_DRAW = 4096
 
@@ -41,7 +41,7 @@ class PairedLoader(_Combination):
             each chunk.
     """
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         for step in zip(*(loader.steps(start) for loader in self.loaders.values()), strict=True):
             yield [
                 Chunk(
@@ -86,7 +86,7 @@ class MixedLoader(_Combination):
             )
             yield from (names[index] for index in drawn.tolist())
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         choices = self._choices()
         taken = Counter(itertools.islice(choices, start))
         steps = {name: loader.steps(taken[name]) for name, loader in self.loaders.items()}

@@ -23,12 +23,12 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from toolkit.utils import Settings, UserError, comm, digest, seeding, torch_compat
+from toolkit.utils import Batch, Settings, UserError, comm, digest, seeding, torch_compat
 from toolkit.utils.tree import target_key, tensors_in
 
 from .batches import Collate, Columns, collate_of, read_samples
 from .columns import Encoding, is_column, number_labels
-from .index import index_of
+from .index import DatasetLike, index_of
 from .stream import first_items
 from .stream.reader import WorkerInfo
 from .subsets import Selected, select
@@ -110,12 +110,12 @@ class GivenData:
             return 1  # Each item is already a whole batch.
         return getattr(batches, "batch_size", 0) or len(_Order(self.loader).draw(0)[0])
 
-    def sizes(self, used: Any) -> tuple[int | None, int | None]:
+    def sizes(self, used: object) -> tuple[int | None, int | None]:
         """The sizes of the DataLoader's whole dataset, and of the part that is `used`."""
         whole = used if self.loader is None else self.loader.dataset
         return index_of(whole).size, index_of(used).size
 
-    def sample(self, size: int) -> Any:
+    def sample(self, size: int) -> Batch:
         """A batch of the first items."""
         with seeding.isolated_rng(0):
             if self.is_stream:
@@ -126,7 +126,7 @@ class GivenData:
                 raise UserError("The data has no samples.")
             return collate_of(self.dataset)(items)
 
-    def for_evaluation(self) -> Any:
+    def for_evaluation(self) -> DatasetLike:
         """The samples that one pass over the DataLoader gives. A shuffled order is sorted."""
         loader = self.loader
         if loader is None or self.is_stream or isinstance(loader.sampler, DistributedSampler):
@@ -251,7 +251,7 @@ class _Order:
         return self.latest
 
 
-def _from_columns(data: Any, encoding: Encoding) -> Columns:
+def _from_columns(data: object, encoding: Encoding) -> Columns:
     """Make a dataset of one column, or of a tuple or a dict of them, which may hold targets."""
     classes: list[str] = []
     if isinstance(data, Mapping):
@@ -287,13 +287,13 @@ class _Prepared(Selected):
     def __getitems__(self, indices: list[int]) -> Any:
         return self._read(lambda: read_samples(self.dataset, indices))
 
-    def _read(self, read: Callable[[], Any]) -> Any:
+    def _read(self, read: Callable[[], object]) -> Any:
         if self.prepared_in != os.getpid():
             if get_worker_info() is None:
                 # The training process is no worker, so it is prepared only if the dataset needs it.
                 with suppress(AttributeError, TypeError):
                     return read()
-            worker: Any = get_worker_info() or WorkerInfo(1, 0, None)
+            worker = get_worker_info() or WorkerInfo(1, 0, None)
             info = WorkerInfo(worker.num_workers, worker.id, self.dataset)
             info.seed = seeding.derive_seed(worker.seed, self.rank)
             with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
@@ -309,7 +309,7 @@ def _suit_collate(dataset: Any, encoding: Encoding, numbers_labels: bool) -> Non
     key: str | int | None = None
     if isinstance(item, Mapping):
         key = target_key(item)
-        if "input_ids" in item or hasattr(dataset, "with_format"):  # A Hugging Face dataset has it.
+        if "input_ids" in item or index_of(dataset).fact("with_format"):  # Hugging Face has this.
             dataset.collate = encoding.collate_rows
     elif isinstance(item, tuple | list) and len(item) == 2:
         key = 1
@@ -340,5 +340,5 @@ class _Only:
             )
         return self.convert(items[0])
 
-    def count_samples(self, batch: Any) -> int:
+    def count_samples(self, batch: object) -> int:
         return next((len(each) for each in tensors_in(batch) if each.ndim), 1)

@@ -20,7 +20,15 @@ from toolkit.utils.digests import raw_bytes
 from toolkit.utils.tree import TARGET_KEYS
 
 from .batches import Columns
-from .index import index_of, inner_datasets, read_file, stat_files
+from .index import (
+    DatasetLike,
+    MapDataset,
+    index_of,
+    inner_datasets,
+    is_map_dataset,
+    read_file,
+    stat_files,
+)
 from .stream import first_items
 from .subsets import is_columnar
 
@@ -32,7 +40,7 @@ _MOST_BYTES = 2**30
 _LONGEST_LABEL = 32  # in bytes
 
 
-def sample_ids(dataset: Any, is_thorough: bool = False) -> np.ndarray:
+def sample_ids(dataset: DatasetLike, is_thorough: bool = False) -> np.ndarray:
     """Return two rows of numbers, with a column for each sample. 0 stands for unknown.
 
     The first row has digests of the inputs, and the second identifies each sample's file, if it
@@ -40,19 +48,18 @@ def sample_ids(dataset: Any, is_thorough: bool = False) -> np.ndarray:
     has more. At most 1 GiB is read. Unless `is_thorough`, the number of samples is limited too, and
     so is the time for reading items.
     """
-    size = index_of(dataset).size
     limit, deadline = (2**40, math.inf) if is_thorough else (_SAMPLES, time.monotonic() + _SECONDS)
     with seeding.isolated_rng(0):
-        if size is None:
-            items = first_items(dataset, STREAM_SAMPLES + 1)
+        if not is_map_dataset(dataset):
+            items = first_items(dataset, STREAM_SAMPLES + 1)  # type: ignore[arg-type]
             return np.outer([1, 0], _item_ids(items, STREAM_SAMPLES, deadline))
-        ids = np.zeros((2, size), np.int64)
+        ids = np.zeros((2, len(dataset)), np.int64)
         for source, rows, places in inner_datasets(dataset):
             ids[:, places] = _ids_at(source, rows.tolist(), limit, deadline)
     return ids
 
 
-def part_ids(dataset: Any, ids: np.ndarray) -> np.ndarray:
+def part_ids(dataset: object, ids: np.ndarray) -> np.ndarray:
     """Return two rows: the index of a sample that `ids` knows, and the number of one of its parts.
 
     A dataset whose samples hold several things, such as documents, yields those from a method
@@ -64,7 +71,7 @@ def part_ids(dataset: Any, ids: np.ndarray) -> np.ndarray:
     return np.fromiter(pairs, np.dtype((np.int64, 2))).T
 
 
-def _ids_at(dataset: Any, rows: list[int], limit: int, deadline: float) -> np.ndarray:
+def _ids_at(dataset: MapDataset, rows: list[int], limit: int, deadline: float) -> np.ndarray:
     ids = np.zeros((2, len(rows)), np.int64)
     index = index_of(dataset)
     paths = None if index.fact("sample_input") else index.paths
@@ -97,7 +104,7 @@ def _input_tensors(dataset: Any) -> list[torch.Tensor]:
     return tensors if all(map(torch.is_tensor, tensors)) else []
 
 
-def _reader(dataset: Any) -> Callable[[int], Any]:
+def _reader(dataset: object) -> Callable[[int], Any]:
     """Return a function that reads a sample with as little augmentation as can be had."""
     dataset = for_evaluation(dataset)
     # Training and test data often differ only in their `transform`, as torchvision names it.
@@ -184,7 +191,7 @@ def _number(*contents: object) -> int:
 class Without(IterableDataset):
     """A stream without the samples whose numbers are among `ids`."""
 
-    def __init__(self, stream: Iterable[object], ids: np.ndarray) -> None:
+    def __init__(self, stream: Any, ids: np.ndarray) -> None:
         self.stream = stream
         self.ids = set(ids.tolist())
         for name in "classes", "collate", "collate_fn", "splits_by_rank":

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from toolkit.utils import StrPath, digest, signature_of
+from toolkit.utils import State, StrPath, digest, signature_of
 
 from .files import composed
 
@@ -44,6 +44,26 @@ _FACTS = (
 )
 # Attributes with these words in their names are no part of the data: reading items changes them.
 _SCRATCH = ("cache", "buffer", "memo")
+
+
+class MapDataset(Protocol):
+    """A dataset of known length that is read by index, such as a list or a torch `Dataset`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+DatasetLike = MapDataset | IterableDataset
+"""A dataset that is read by index, or a stream. `index_of` gives the facts about either."""
+
+Datasets = dict[str, DatasetLike]
+"""Datasets by the names under which their results are reported."""
+
+
+def is_map_dataset(dataset: object) -> TypeGuard[MapDataset]:
+    """Return whether a dataset is read by index. A stream is not, even if it has a length."""
+    return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 
 class PackedStrings(Sequence[str]):
@@ -95,10 +115,9 @@ class Index:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        is_stream = isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized)
-        self.size = None if is_stream else len(dataset)
+        self.size = len(dataset) if is_map_dataset(dataset) else None
 
-    def fact(self, name: str, default: Any = None) -> Any:
+    def fact(self, name: str, default: object = None) -> Any:
         """Return the dataset's attribute `name`, such as `mean`, or `default` if it has none."""
         value = getattr(self.dataset, name, None)
         if value is None:
@@ -136,7 +155,7 @@ class Index:
         paths = self.column("paths")
         return paths if self.size and isinstance(_first(paths), str | os.PathLike) else None
 
-    def fingerprint(self, sources: Iterable[str] = ()) -> dict[str, Any]:
+    def fingerprint(self, sources: Iterable[str] = ()) -> State:
         """Return values that change when the data does, but not when it is moved.
 
         `samples` covers the dataset's own `fingerprint`, its files' names, and every array or list
@@ -208,7 +227,7 @@ class Index:
         return _concatenated(columns)
 
 
-def index_of(dataset: Any) -> Index:
+def index_of(dataset: object) -> Index:
     """Return the `Index` of any dataset or stream. This reads no item and copies nothing."""
     return Index(dataset)
 
@@ -225,7 +244,7 @@ def locate(joined: ConcatDataset, index: int) -> tuple[int, int]:
     return part, index - (ends[part - 1] if part else 0)
 
 
-def inner_datasets(dataset: Any) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+def inner_datasets(dataset: Any) -> Iterator[tuple[MapDataset, np.ndarray, np.ndarray]]:
     """Find a dataset's samples in the datasets inside any `Subset` and `ConcatDataset`.
 
     Yields:
@@ -281,7 +300,7 @@ def _concatenated(columns: list[Any]) -> Any:
     return kind(chain.from_iterable(lists))
 
 
-def _stored_values(dataset: Any) -> Iterator[object]:
+def _stored_values(dataset: object) -> Iterator[object]:
     """Yield the data that a dataset holds. No property is read, because it may read each item."""
     index = Index(dataset)
     own = getattr(dataset, "__dict__", {})

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,12 @@ import torch
 from toolkit.utils import State, UserError, log_caveat, seeding
 
 from .batches import Chunk, Collate, Request, collate_of, read_chunks
+from .index import MapDataset
 from .plan import BatchPlan
 from .samplers import Sampler, as_sampler, shuffle
+
+Steps = Iterator[list[Chunk]]
+"""What a training loader gives: for each step, this rank's chunks."""
 
 
 class TrainLoader:
@@ -33,7 +37,7 @@ class TrainLoader:
     def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         """Iterate over the steps, without end.
 
         Args:
@@ -97,7 +101,7 @@ class MapLoader(TrainLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         plan: BatchPlan,
         sampler: Sampler | None = None,
         collate: Collate | None = None,
@@ -187,7 +191,7 @@ class MapLoader(TrainLoader):
         self.smallest_batch = min(sizes)
         self._bounds = list(itertools.accumulate(sizes, initial=0))
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         plan = self.plan
         requests = (
             Request(

@@ -14,11 +14,11 @@ import torch
 
 from toolkit.checkpoint.migrations import redraw_split
 from toolkit.config import CfgNode, reads
-from toolkit.utils import Datasets, Results, State, UserError, comm, log_caveat, logger, seeding
+from toolkit.utils import CheckpointState, Results, UserError, comm, log_caveat, logger, seeding
 
 from . import splits
 from .identity import Without, part_ids, sample_ids
-from .index import index_of
+from .index import DatasetLike, Datasets, MapDataset, index_of, is_map_dataset
 from .subsets import select
 
 TRAIN = "DATASETS.TRAIN"
@@ -67,7 +67,7 @@ class RunData:
         cfg: CfgNode,
         kind: type[Any],
         build: Callable[[CfgNode], Any],
-        checkpoint: State | None = None,
+        checkpoint: CheckpointState | None = None,
         is_own: bool = True,
     ) -> None:
         self._cfg = cfg
@@ -90,12 +90,12 @@ class RunData:
         return self._parts[0]
 
     @property
-    def held_out(self) -> Any:
+    def held_out(self) -> MapDataset | None:
         """The dataset that `DATASETS.VAL_FRACTION` or `FOLDS` holds out, or None."""
         return self._parts[1] if splits.holds_out(self._cfg) else None
 
     @cached_property
-    def _parts(self) -> tuple[Any, Any]:
+    def _parts(self) -> tuple[Any, MapDataset | None]:
         with building_data(self._cfg, "TRAIN"):
             dataset = self._build(self._cfg)
         if dataset is None or not splits.holds_out(self._cfg):
@@ -211,7 +211,7 @@ class RunData:
             ids = _ids_on_all_ranks(dataset)[:, :limit]
             is_seen = np.isin(ids, trained_on["ids"]).any(0)
             rows, parts = part_ids(dataset, ids)
-            is_seen[rows[np.isin(parts, trained_on["ids"])]] = True
+            is_seen[rows[np.isin(parts, trained_on["ids"])]] = True  # type: ignore[index]
             own = results[name] = dict(results[name])
             if is_seen.any():
                 own["num_trained_on"] = int(is_seen.sum())
@@ -223,10 +223,10 @@ class RunData:
                 own["num_train_compared"] = trained_on["count_if_partial"]
             if not is_seen.any():
                 continue
-            if index_of(dataset).size is None:
-                rest = Without(dataset, ids[0, is_seen])
+            if is_map_dataset(dataset):
+                rest: DatasetLike = select(dataset, np.flatnonzero(~is_seen))
             else:
-                rest = select(dataset, np.flatnonzero(~is_seen))
+                rest = Without(dataset, ids[0, is_seen])
             try:
                 results[name + UNSEEN] = score({name + UNSEEN: rest})[name + UNSEEN]
             except (UserError, ValueError) as error:
@@ -245,12 +245,12 @@ class RunData:
         return {"ids": [], "count_if_partial": 0}
 
 
-def record_in(checkpoint: State) -> Record:
+def record_in(checkpoint: CheckpointState) -> Record:
     """Return a copy of a checkpoint's record, because its tensors may be mapped from the file."""
     return copy.deepcopy(checkpoint.get("trainer", {}).get("data", {}))
 
 
-def _trained_on(dataset: object, earlier: Record | None = None) -> Record:
+def _trained_on(dataset: DatasetLike | None, earlier: Record | None = None) -> Record:
     """Return the numbers that identify a dataset's samples, together with any `earlier` ones."""
     ids = _ids_on_all_ranks([] if dataset is None else dataset)
     own = np.append(ids[ids != 0], part_ids(dataset, ids)[1])
@@ -259,8 +259,8 @@ def _trained_on(dataset: object, earlier: Record | None = None) -> Record:
     return {"ids": torch.from_numpy(known), "count_if_partial": count}
 
 
-def _ids_on_all_ranks(dataset: object) -> np.ndarray:
-    if index_of(dataset).size is not None:
+def _ids_on_all_ranks(dataset: DatasetLike) -> np.ndarray:
+    if is_map_dataset(dataset):
         return comm.decided_by_main(lambda: sample_ids(dataset))
     # A stream may give each rank its own samples, or all ranks the same ones.
     ids, *others = comm.all_gather(sample_ids(dataset))

@@ -10,7 +10,7 @@ from toolkit.config import CfgNode, reads
 from toolkit.utils import UserError, seeding
 
 from .identity import for_evaluation, is_random, sample_ids
-from .index import index_of, inner_datasets
+from .index import DatasetLike, MapDataset, index_of, inner_datasets, is_map_dataset
 from .subsets import is_columnar, select
 
 # Dealing out groups one by one gives the most exact shares, but is slow for more samples than this.
@@ -33,7 +33,9 @@ def holds_out(cfg: CfgNode) -> str:
     return ""
 
 
-def split(cfg: CfgNode, dataset: Any, strata: np.ndarray | None = None) -> tuple[Any, Any]:
+def split(
+    cfg: CfgNode, dataset: MapDataset, strata: np.ndarray | None = None
+) -> tuple[MapDataset, MapDataset | None]:
     """Split a dataset into a part to train on and the part that the config holds out.
 
     The trainer does this for every task, so call it only in a loop of your own.
@@ -62,13 +64,13 @@ def split(cfg: CfgNode, dataset: Any, strata: np.ndarray | None = None) -> tuple
     return split_at(dataset, held_out_rows(cfg, dataset, strata))
 
 
-def split_at(dataset: Any, rows: np.ndarray) -> tuple[Any, Any]:
+def split_at(dataset: MapDataset, rows: np.ndarray) -> tuple[MapDataset, MapDataset]:
     """Return the dataset without `rows`, and those rows as they are to be scored."""
     kept = np.delete(np.arange(len(dataset)), rows)
     return select(dataset, kept), select(for_evaluation(dataset), rows)
 
 
-def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.ndarray:
+def held_out_rows(cfg: CfgNode, dataset: DatasetLike, strata: np.ndarray | None) -> np.ndarray:
     """Choose the samples that `split` holds out."""
     index = index_of(dataset)
     data = cfg.DATASETS
@@ -82,11 +84,11 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
         raise UserError("Set DATASETS.FOLDS or DATASETS.VAL_FRACTION, not both.")
     if data.VAL:
         raise UserError(f"Set DATASETS.VAL or {key}, not both.")
-    if index.size is None:
+    if not is_map_dataset(dataset):
         raise UserError(f"{key} cannot split a stream. Set it to 0, and give DATASETS.VAL.")
     groups = index.groups
-    held = np.zeros(index.size, bool)
-    is_drawn = np.ones(index.size, bool)
+    held = np.zeros(len(dataset), bool)
+    is_drawn = np.ones(len(dataset), bool)
     for source, _, places in inner_datasets(dataset):
         if groups is None and index_of(source).fact("is_sequence"):
             held[places] = block(data, len(places))
@@ -147,7 +149,7 @@ def block(data: CfgNode, size: int) -> np.ndarray:
     return held
 
 
-def class_labels(dataset: Any) -> np.ndarray:
+def class_labels(dataset: MapDataset) -> np.ndarray:
     """Return each sample's class, or zeros if the samples have none."""
     index = index_of(dataset)
     if index.classes and index.labels is not None:

@@ -12,10 +12,10 @@ from torch.utils.data import ConcatDataset, Subset
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.tree import TARGET_KEYS, target_key
 
-from .index import class_names, index_of
+from .index import DatasetLike, MapDataset, class_names, index_of, is_map_dataset
 
 
-def is_columnar(dataset: Any) -> bool:
+def is_columnar(dataset: DatasetLike) -> bool:
     """Whether a dataset's items come from nothing but its stored columns and facts.
 
     A class says so by naming its `__getitem__` as `column_reader` too, so a subclass that overrides
@@ -43,6 +43,9 @@ class _Forwarding:
 
 class Selected(_Forwarding, Subset):
     """Some samples of a dataset."""
+
+    # torch asks for its own `Dataset` here, which may lack a length and which a list is not.
+    dataset: Any
 
 
 class Joined(_Forwarding, ConcatDataset):
@@ -92,7 +95,7 @@ class Renumbered(Selected):
         return new.tolist() if isinstance(target, int | np.integer | list) else new
 
 
-def select(dataset: Any, rows: Sequence[int] | np.ndarray) -> Any:
+def select(dataset: MapDataset, rows: Sequence[int] | np.ndarray) -> MapDataset:
     """Take some samples of a dataset.
 
     Args:
@@ -106,10 +109,10 @@ def select(dataset: Any, rows: Sequence[int] | np.ndarray) -> Any:
     """
     # This kind of array yields plain ints, which is what a dataset expects as an index.
     indices = array("q", np.asarray(rows, np.int64).tobytes())
-    return merged(Selected(dataset, indices), [dataset])
+    return merged(Selected(dataset, indices), [dataset])  # type: ignore[arg-type]
 
 
-def join(parts: Sequence[Any], key: str = "DATASETS.TRAIN") -> Any:
+def join(parts: Sequence[DatasetLike], key: str = "DATASETS.TRAIN") -> DatasetLike:
     """Join datasets into one, whose classes are the union of theirs, matched by name.
 
     Args:
@@ -130,10 +133,12 @@ def join(parts: Sequence[Any], key: str = "DATASETS.TRAIN") -> Any:
         if index.size is None:
             raise UserError(f"A stream must be alone in {key}. Mix streams in your own dataset.")
         classes = _with_new(classes, index.classes)
-    return Joined([align(part, classes, key) for part in parts])
+    return Joined([align(part, classes, key) for part in parts])  # type: ignore[misc]
 
 
-def align(dataset: Any, classes: Sequence[str], key: str, keep_unknown: bool = False) -> Any:
+def align(
+    dataset: DatasetLike, classes: Sequence[str], key: str, keep_unknown: bool = False
+) -> DatasetLike:
     """Renumber a dataset's labels so that they index `classes`, matching classes by name.
 
     Args:
@@ -157,14 +162,14 @@ def align(dataset: Any, classes: Sequence[str], key: str, keep_unknown: bool = F
     if not keep_unknown:
         refuse_unknown(classes[len(known) :], own, known, key)
     is_in_order = own == classes[: len(own)]
-    if index.size is None:
+    if not is_map_dataset(dataset):
         if not is_in_order:
             raise UserError(
                 f"{key} is a stream, so it must list all training classes, in their order."
             )
         return dataset
     numbers = {name: number for number, name in enumerate(classes)}
-    view: Any = Selected(dataset, range(index.size))
+    view: Any = Selected(dataset, range(len(dataset)))  # type: ignore[arg-type]
     if not is_in_order:
         view = Renumbered(dataset, [numbers[name] for name in own], key)
     view.classes = classes

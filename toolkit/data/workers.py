@@ -77,7 +77,7 @@ def map_in_workers(
 class _Plugins:
     """Imports the parent's plugins when it is unpickled in a spawned worker."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _load_plugins, (loaded_plugins(),)
 
 

@@ -3,7 +3,7 @@
 import secrets
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
@@ -12,13 +12,13 @@ from toolkit.checkpoint.migrations import with_replaced_settings
 from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
-from toolkit.data import TrainLoader, building_data, holds_out, index_of
+from toolkit.data import DatasetLike, Datasets, TrainLoader, building_data, holds_out, index_of
 from toolkit.data.run_data import HELD_OUT, RunData, record_in
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.utils import Datasets, State, UserError, comm, logger, seeding
+from toolkit.utils import CheckpointState, Info, UserError, comm, logger, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
 from .initialization import inherited_preprocessing, initialize_from_data
@@ -36,7 +36,7 @@ from .weights import load_model, open_weights, restore_task
 GIVEN = "given"
 
 
-def settle_config(cfg: CfgNode, checkpoint: State | None = None) -> CfgNode:
+def settle_config(cfg: CfgNode, checkpoint: CheckpointState | None = None) -> CfgNode:
     """Return the frozen copy of `cfg` that a run uses.
 
     The components' names and arguments are checked, and paths are made absolute. A `SEED` of -1
@@ -88,7 +88,7 @@ class TaskSource:
         return found
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+    def build_train_dataset(cls, cfg: CfgNode) -> DatasetLike | None:
         """Return `DATASETS.TRAIN` as one dataset, or None for a task that needs no data.
 
         Rank 0 runs this method before the other ranks, so it must not communicate with them.
@@ -96,7 +96,7 @@ class TaskSource:
         return cls.task_class(cfg).build_train_dataset(cfg)
 
     @classmethod
-    def build_task(cls, cfg: CfgNode, info: State) -> Task:
+    def build_task(cls, cfg: CfgNode, info: Info) -> Task:
         """Build the task that `TASK` names, on the CPU. The trainer loads `MODEL.WEIGHTS` later.
 
         Args:
@@ -139,7 +139,7 @@ def eval_datasets(source: TaskSource, split: str) -> Datasets:
 
 def describe_data(
     cfg: CfgNode, source: TaskSource, data: RunData, weights: Checkpoint | None
-) -> State:
+) -> Info:
     """Return the `info` of the training data, with the preprocessing that `weights` expect."""
     kind = source.task_class(cfg)
     dataset = data.train
@@ -152,12 +152,12 @@ def describe_data(
 
 def build_task(
     cfg: CfgNode,
-    info: State,
+    info: Info,
     purpose: Literal["training", "evaluation", "inference"],
     source: TaskSource,
     checkpoint: Checkpoint | None,
     weights: Checkpoint | None = None,
-    dataset: object = None,
+    dataset: DatasetLike | None = None,
     defer: bool = False,
 ) -> Task:
     """Build a task with its weights, on the CPU, for a run, `--eval-only` or `load_task`.
@@ -228,7 +228,7 @@ def build_task_and_data(
     source: TaskSource | None = None,
     start: ResumePoint | None = None,
     defer: bool = False,
-) -> tuple[Task, Any]:
+) -> tuple[Task, DatasetLike]:
     """Build the training dataset, then the task with the weights that training starts from.
 
     This loads `MODEL.WEIGHTS`, initialises the modules that ask for data, and applies

@@ -7,7 +7,7 @@ from toolkit.config.resolving import resolve_components
 from toolkit.config.section import to_plain
 from toolkit.data.run_data import RunData
 from toolkit.runs import RunFolder
-from toolkit.utils import Results, State, UserError, comm, logger
+from toolkit.utils import CheckpointState, Results, UserError, comm, logger
 from toolkit.utils.errors import Preempted
 
 from .build import TaskSource, build_task, describe_data, eval_datasets, settle_config
@@ -117,7 +117,7 @@ def _own_weights(cfg: CfgNode, run: RunFolder) -> str:
     return str(own)
 
 
-def _concerns(cfg: CfgNode, stored: State | None, key: str) -> bool:
+def _concerns(cfg: CfgNode, stored: CheckpointState | None, key: str) -> bool:
     """Return whether to warn if `key` is unread. Most keys are for training, and rightly unread."""
     if stored is None:
         return key in ("TEST.FLIP", "TEST.SHIFT", "TEST.EVALUATORS")

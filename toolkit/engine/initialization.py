@@ -7,16 +7,16 @@ import torch
 
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, index_of, select
+from toolkit.data import BatchPlan, DatasetLike, is_map_dataset, select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
-from toolkit.utils import State, UserError, logger, seeding
+from toolkit.utils import CheckpointState, Info, Settings, UserError, logger, seeding
 
 # This size is fixed, so that the weights do not depend on how a run divides its batches.
 _BATCH_SIZE = 100
 
 
-def inherited_preprocessing(cfg: CfgNode, info: State, stored: State) -> State:
+def inherited_preprocessing(cfg: CfgNode, info: Info, stored: CheckpointState) -> Info:
     """Return the preprocessing that the weights in `stored` were trained with, as `info` entries.
 
     Pretrained weights expect images that are normalised as their training images were. The result
@@ -59,11 +59,11 @@ class _InputSeen(Exception):
     """Ends a forward pass at the module that is being initialised, and carries its input."""
 
 
-def _stop_with_input(module: object, args: tuple[object, ...], kwargs: State) -> None:
+def _stop_with_input(module: object, args: tuple[object, ...], kwargs: Settings) -> None:
     raise _InputSeen([*args, *kwargs.values()][0])
 
 
-def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> None:
+def initialize_from_data(task: Task, dataset: DatasetLike | None, sharded: bool = False) -> None:
     """Call `initialize_from_data(inputs)` of each module that has this method.
 
     `inputs` is the module's first argument for `MODEL.INIT_SAMPLES` training samples, which are
@@ -81,7 +81,7 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
         # `fit` may be given a model that it has trained before.
         if getattr(module, "was_initialized", False):
             continue
-        if sharded or dataset is None or index_of(dataset).size is None:
+        if sharded or not is_map_dataset(dataset):
             raise UserError(
                 f"{name} is initialised from the training data, which needs a dataset with a "
                 "length, and does not work with DISTRIBUTED.FSDP. Start from MODEL.WEIGHTS instead."

@@ -25,13 +25,13 @@ from toolkit.config.plugins import (
     names_looked_up,
     source_digests,
 )
-from toolkit.data import index_of
+from toolkit.data import Datasets, index_of
 from toolkit.launch.environment import unused_allocation
 from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import Datasets, comm, credentials, file_io, log_caveat, logger, seeding
+from toolkit.utils import comm, credentials, file_io, log_caveat, logger, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.tree import to_device
 

@@ -4,13 +4,12 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from toolkit.config import Length
 from toolkit.data import Chunk, TrainLoader
 from toolkit.tasks import Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.utils import Results, State, UserError, events, seeding, signals
+from toolkit.utils import Batch, Results, State, UserError, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory, forget_cudnn_dropout
 
 from .build import build_timeline, place_task
@@ -324,7 +323,7 @@ class TrainingLoop:
         return self.optimization.stepped_phases
 
     @property
-    def batch(self) -> Any:
+    def batch(self) -> Batch:
         """The current chunk's batch: the first in `before_step`, and the last after the update.
 
         A hook may replace the batch in `before_step`. If the step has several chunks, that raises a
@@ -333,7 +332,7 @@ class TrainingLoop:
         return self.optimization.batch
 
     @batch.setter
-    def batch(self, batch: Any) -> None:
+    def batch(self, batch: Batch) -> None:
         if len(self.chunks) != 1:
             raise UserError(
                 "With SOLVER.ACCUMULATION_STEPS a step has several batches, so a hook must replace "
@@ -342,7 +341,7 @@ class TrainingLoop:
         self.optimization.batch = batch
         self.chunks = [Chunk(batch, self.chunks[0].count)]
 
-    def log(self, name: str, value: Any, kind: events.Kind = "scalar") -> None:
+    def log(self, name: str, value: object, kind: events.Kind = "scalar") -> None:
         """Report a value to every writer. The arguments are those of `toolkit.utils.events.log`."""
         self.storage.put(name, value, kind)
 

@@ -40,7 +40,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor
 
 
-def _widen_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _widen_inputs(module: nn.Module, args: object, kwargs: object) -> Any:
     return map_tensors(_widened, (args, kwargs))
 
 
@@ -59,7 +59,7 @@ def sync_batch_norms(module: nn.Module) -> None:
         sync_batch_norms(child)
 
 
-def _forward_synced(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward_synced(forward: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     with torch_compat.intercepting({"batch_norm": _synced_norm}, often=True):
         return forward(*args, **kwargs)
 

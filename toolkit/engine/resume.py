@@ -21,15 +21,11 @@ from toolkit.config.section import default_of, flatten, to_plain, walk
 from toolkit.runs import RunFolder, weights_path
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.runs.metrics import METRICS
-from toolkit.utils import State, UserError, comm, credentials, logger
+from toolkit.utils import CheckpointState, State, UserError, comm, credentials, logger
 from toolkit.utils.file_io import atomic_write, is_url
 
 from .log import PLUGIN_CODE
 from .weights import checkpoint_reader
-
-# If a hook changed the weights after training, the final checkpoint names under this key the file
-# that has the last step's weights.
-CONTINUE_FROM = "continue_from"
 
 STARTING_FILES = "starting files"
 
@@ -79,7 +75,7 @@ def find_resume_point(
         if not (newest or resume_from):
             return None
         path = weights_path(newest or str(resume_from))
-        if name := read(path).get(CONTINUE_FROM):
+        if name := read(path).get("continue_from"):
             path = os.path.join(os.path.dirname(path), Path(name).name)
         if "trainer" not in read(path):
             raise UserError(f"{path} holds weights but no training state. Use it as MODEL.WEIGHTS.")
@@ -91,7 +87,7 @@ def find_resume_point(
     return None
 
 
-def config_changes(checkpoint: State, cfg: CfgNode) -> Changes:
+def config_changes(checkpoint: CheckpointState, cfg: CfgNode) -> Changes:
     """Describe each key in which `cfg` differs from a checkpoint's config.
 
     Raises:

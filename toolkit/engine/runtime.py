@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -13,7 +13,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
 from toolkit.data.plan import LoaderNumbers
 from toolkit.launch import watchdog
-from toolkit.utils import comm
+from toolkit.utils import State, comm
 from toolkit.utils import device as devices
 
 _MAX_AUTO_WORKERS = 8
@@ -38,7 +38,7 @@ class Runtime:
     threads: int
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, earlier: Mapping[str, Any] | None = None) -> Self:
+    def from_config(cls, cfg: CfgNode, earlier: State | None = None) -> Self:
         """Choose the device, and resolve the config's `auto` values for this machine.
 
         Args:
@@ -102,7 +102,7 @@ class Runtime:
         """The type of the forward pass: `float32`, `bfloat16` or `float16`."""
         return str(self.amp_dtype or torch.float32).removeprefix("torch.")
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         """Return the context for forward passes: `torch.autocast` if AMP is on, else a no-op."""
         if self.amp_dtype is None:
             return nullcontext()

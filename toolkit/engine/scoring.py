@@ -8,22 +8,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, Datasets
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE
-from toolkit.utils import (
-    Datasets,
-    Metrics,
-    Results,
-    UserError,
-    comm,
-    events,
-    logger,
-    seeding,
-    signals,
-)
+from toolkit.utils import Metrics, Results, UserError, comm, events, logger, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
 
 from .ema import Ema

@@ -10,12 +10,12 @@ from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
 from toolkit.runs.folder import BEST, FINAL, periodic_name
-from toolkit.utils import State, UserError, comm, seeding, signals
+from toolkit.utils import CheckpointState, State, UserError, comm, seeding, signals
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .job import Job
 from .loop import HookBase, TrainingLoop
-from .resume import CONTINUE_FROM, report_differences
+from .resume import report_differences
 from .validation import Validation
 from .weights import task_state
 from .writers.reporter import Reporter
@@ -52,7 +52,7 @@ class TrainingState:
         self._last_save = self._last_check = time.monotonic()
         self._vote = comm.StepVote()
 
-    def _shared(self, whole: bool = True) -> State:
+    def _shared(self, whole: bool = True) -> CheckpointState:
         loop = self.loop
         ema = self.loop.scorer.ema
         state = task_state(loop.task, self.digests, whole)
@@ -85,7 +85,7 @@ class TrainingState:
             "hooks_on_device": on_device,
         }
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: CheckpointState) -> None:
         """Load all but the task's weights, which were loaded before the task was placed."""
         loop = self.loop
         shared = state["trainer"]
@@ -169,7 +169,7 @@ class TrainingState:
             state = self._shared(whole=alike or group[0] in (BEST, FINAL))
             state["trainer"]["ranks"] = ranks
             if continue_from:
-                state[CONTINUE_FROM] = continue_from
+                state["continue_from"] = continue_from
             self.checkpointer.save(state, group, background)
         comm.wait_for_all()
 

@@ -14,7 +14,7 @@ import torch
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
-from toolkit.data import BatchPlan, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, DatasetLike, MapLoader, TrainLoader
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
@@ -159,7 +159,8 @@ class DefaultTrainer(build.TaskSource):
                 self._build(start)
                 if start:
                     self._resume(start, changes)
-            state.clear()  # Free the checkpoint's tensors.
+            # Free the checkpoint's tensors.
+            state.clear()  # type: ignore[attr-defined]
             # The folder stays locked until `train` ends.
             self._held = held.pop_all()
 
@@ -222,7 +223,7 @@ class DefaultTrainer(build.TaskSource):
                     "own code calls that method, rename it."
                 )
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         """Return the loader of the training steps. The default is `Task.build_train_loader`.
 
         Args:

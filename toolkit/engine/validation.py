@@ -5,13 +5,13 @@ from itertools import product
 from pathlib import Path
 
 from toolkit.checkpoint.files import Checkpoint
+from toolkit.data import Datasets
 from toolkit.data.identity import sample_ids
 from toolkit.data.run_data import HELD_OUT, UNSEEN
 from toolkit.data.stream.evaluation import check_eval_streams
 from toolkit.runs.folder import BEST
 from toolkit.tasks import Task
 from toolkit.utils import (
-    Datasets,
     Results,
     State,
     UserError,

@@ -9,6 +9,7 @@ used without them.
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ from toolkit.config.section import to_plain
 from toolkit.modeling import MomentumCopy
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
-from toolkit.utils import State, StrPath, UserError, comm, credentials
+from toolkit.utils import CheckpointState, StrPath, UserError, comm, credentials
 from toolkit.utils.digests import digest, raw_bytes
 from toolkit.utils.tree import tensors_in
 
@@ -32,7 +33,7 @@ from .parallel.sharded import is_sharding
 _MODEL = "model."
 
 
-def checkpoint_reader(cfg: CfgNode) -> Callable[[str], State]:
+def checkpoint_reader(cfg: CfgNode) -> Callable[[str], CheckpointState]:
     """Return a function that opens each checkpoint once. Under FSDP, the tensors stay on disk."""
     lazily = is_sharding(cfg)
     verify = not lazily or comm.get_local_rank() == 0
@@ -51,7 +52,8 @@ def load_model(task: Task, weights: Checkpoint, strict: bool) -> None:
     settings = task.cfg.MODEL
     into = settings.WEIGHTS_INTO
     if not strict:
-        weights = Checkpoint(weights.path, dict(task.adapt_checkpoint(weights.state)))
+        adapted: Any = task.adapt_checkpoint(dict(weights.state))
+        weights = Checkpoint(weights.path, adapted)
     elif into:
         raise UserError(
             "MODEL.WEIGHTS_INTO would leave the rest of the model untrained, so it cannot be used "
@@ -93,7 +95,7 @@ def weights_digest(task: Task) -> str:
     return digest(*map(local, tensors_in(task.state_dict())))
 
 
-def task_state(task: Task, digests: dict[str, str], whole: bool = True) -> State:
+def task_state(task: Task, digests: dict[str, str], whole: bool = True) -> CheckpointState:
     """Return a checkpoint without the average and the training state. No tensor is copied.
 
     Args:
@@ -101,7 +103,7 @@ def task_state(task: Task, digests: dict[str, str], whole: bool = True) -> State
         digests: the result of `frozen_digests`.
         whole: keep every parameter that inference needs, even if it has a digest.
     """
-    state: State = {
+    state: CheckpointState = {
         "format_version": FORMAT_VERSION,
         "iteration": task.step,
         "config": credentials.hide_all(to_plain(task.cfg)),

@@ -6,6 +6,7 @@ from .classification import ClassificationEvaluator
 from .evaluator import (
     EVALUATOR_REGISTRY,
     Evaluator,
+    EvaluatorSpecs,
     GatheringEvaluator,
     MeansEvaluator,
     collect_metrics,
@@ -15,6 +16,7 @@ __all__ = [
     "EVALUATOR_REGISTRY",
     "ClassificationEvaluator",
     "Evaluator",
+    "EvaluatorSpecs",
     "GatheringEvaluator",
     "MeansEvaluator",
     "collect_metrics",

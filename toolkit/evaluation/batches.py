@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import UserError
+from toolkit.utils import Batch, UserError
 from toolkit.utils.tree import target_key, tensors_in
 
 IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
 
-Inferred = tuple[Any, Any, int]
+Inferred = tuple[Batch, Any, int]
 """An evaluation batch, the model's outputs for it, and its number of samples."""
 
 _POOLED_VALUES = 1 << 18
@@ -30,12 +30,12 @@ _PREDICTION_KEYS = (
 )
 
 
-def targets_of(batch: Any) -> Any:
+def targets_of(batch: Batch) -> Any:
     """The `targets` or `labels` of a batch that is a mapping, else its second item."""
     return batch[target_key(batch) or "targets"] if isinstance(batch, Mapping) else batch[1]
 
 
-def predictions_of(outputs: Any) -> Any:
+def predictions_of(outputs: object) -> Any:
     """Pick the predictions out of a model's outputs, for a standard loss or metric.
 
     Args:
@@ -63,7 +63,7 @@ def predictions_of(outputs: Any) -> Any:
     return getattr(outputs, "logits", outputs)
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 

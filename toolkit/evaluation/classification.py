@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.utils import Metrics, StrPath, UserError, comm
+from toolkit.utils import Batch, Metrics, StrPath, UserError, comm
 from toolkit.utils.pictures import thumbnail
 
 from .batches import IGNORED, join, predictions_of, targets_of
@@ -102,7 +102,7 @@ class ClassificationEvaluator(Evaluator):
         # These are the highest confidences of mistakes, in rising order.
         self._worst = np.zeros(MISTAKES_SHOWN)
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Batch, outputs: Any) -> None:
         """Add one batch to the evaluation.
 
         Args:
@@ -227,7 +227,7 @@ class TokenEvaluator(Evaluator):
     def reset(self) -> None:
         self._counts = np.zeros((3, self.num_classes), int)
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Batch, outputs: Any) -> None:
         predicted = predictions_of(outputs).argmax(self.class_axis)
         labels = targets_of(inputs)
         if self.shifted:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import Metrics, Registry, comm
+from toolkit.utils import Batch, Metrics, Registry, Settings, comm
 from toolkit.utils.tree import map_tensors
 
 from .batches import join, predictions_of, targets_of
@@ -51,7 +51,7 @@ class Evaluator:
     def reset(self) -> None:
         """Discard the results of all batches processed so far."""
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Batch, outputs: Any) -> None:
         """Add one batch to the evaluation.
 
         Args:
@@ -74,6 +74,10 @@ class Evaluator:
         raise NotImplementedError
 
 
+EvaluatorSpecs = list[Evaluator | str | Settings]
+"""Evaluators, each as an instance, a registered name, or a mapping with `NAME` and `ARGS`."""
+
+
 class GatheringEvaluator(Evaluator):
     """Base class for metrics that need every sample at once, such as AUROC or a median.
 
@@ -84,7 +88,7 @@ class GatheringEvaluator(Evaluator):
     def reset(self) -> None:
         self._selected = Spool()
 
-    def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+    def select(self, inputs: Batch, outputs: Any) -> tuple[Any, ...]:
         """Choose what to keep of one batch.
 
         Args:
@@ -110,7 +114,7 @@ class GatheringEvaluator(Evaluator):
         """
         raise NotImplementedError
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Batch, outputs: Any) -> None:
         self._selected.append(to_host(self.select(inputs, outputs)))
 
     def evaluate(self) -> Metrics:
@@ -121,7 +125,7 @@ class GatheringEvaluator(Evaluator):
 class PredictionEvaluator(GatheringEvaluator):
     """Gathers the targets, and the predictions that `predictions_of` finds among the outputs."""
 
-    def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+    def select(self, inputs: Batch, outputs: Any) -> tuple[Any, ...]:
         targets = targets_of(inputs)
         # If outputs and targets are both lists, as in detection, each entry is one sample and not
         # one of several outputs.
@@ -141,7 +145,7 @@ class MeansEvaluator(Evaluator):
     def reset(self) -> None:
         self._scores: list[tuple[str, list[float]]] = []
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Batch, outputs: Any) -> None:
         self._scores += [(name, values.tolist()) for name, values in outputs.items()]
 
     def evaluate(self) -> Metrics:
@@ -152,7 +156,7 @@ class MeansEvaluator(Evaluator):
         return means | {"num_samples": len(scores["loss"])}
 
 
-def to_host(values: Any) -> Any:
+def to_host(values: object) -> Any:
     """Copy all tensors to the CPU. 16-bit floats become float32."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,7 +166,7 @@ def to_host(values: Any) -> Any:
     return map_tensors(copy, values)
 
 
-def collect_metrics(evaluators: Sequence[Any]) -> Metrics:
+def collect_metrics(evaluators: Sequence[Evaluator]) -> Metrics:
     """Call `evaluate` on each evaluator, and merge the results. Every rank must call this.
 
     If an earlier evaluator has already reported a metric of the same name, the later metric gets a
@@ -187,7 +191,7 @@ def collect_metrics(evaluators: Sequence[Any]) -> Metrics:
     return metrics
 
 
-def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
+def lower_is_better(metric: str, evaluators: Sequence[Evaluator]) -> bool | None:
     """Whether a lower value of `metric` is better, or None if that is unknown.
 
     The evaluators' declarations decide first, and then the whole name, if it is well known. A word

@@ -6,7 +6,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -23,7 +22,7 @@ MATRIX_SIDE = 1000
 INK = np.array([8, 48, 107])
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Write a report's table. A NaN becomes an empty cell."""
     with file_io.atomic_write(path) as file:
         for row in itertools.chain([header], rows):
@@ -48,7 +47,7 @@ def write_classification_report(
     confusions = Counter[tuple[int, int]]()
     mistakes = []
 
-    def samples() -> Iterator[list[Any]]:
+    def samples() -> Iterator[list[object]]:
         indices = itertools.count()
         for batch in batches:
             columns = map(batch.get, ["labels", "predicted", "confidence", "loss"])

@@ -28,7 +28,7 @@ class Spool:
         with suppress(OSError):
             self._file.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Copy or pickle as an empty spool, so that an evaluator that holds one can be copied."""
         return Spool, ()
 

@@ -199,7 +199,7 @@ class MultilabelEvaluator(_VectorEvaluator):
         return scores.double().logit(1e-12) if self.probabilities else scores, targets > THRESHOLD
 
 
-def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
+def joined_labels(names: Sequence[str], chosen: Iterable[object]) -> str:
     """Join the chosen names for one cell, with spaces, or with `|` if any name has a space."""
     mark = "|" if any(" " in name for name in names) else " "
     return mark.join(compress(names, chosen))

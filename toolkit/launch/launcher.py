@@ -27,12 +27,12 @@ from .supervisor import run_ranks
 
 
 def launch(
-    main_func: Callable[..., Any],
+    main_func: Callable[..., object],
     num_gpus_per_machine: int = 1,
     num_machines: int = 1,
     machine_rank: int = 0,
     dist_url: str | None = "auto",
-    args: Sequence[Any] = (),
+    args: Sequence[object] = (),
     start_method: str = "spawn",
     timeout: Timeout = DEFAULT_TIMEOUT_S,
 ) -> Any:

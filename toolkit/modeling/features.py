@@ -125,7 +125,9 @@ class _PoolWatcher(TorchFunctionMode):
 
     last_input: Tensor | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is F.adaptive_avg_pool2d and args:
             self.last_input = args[0]

@@ -6,32 +6,16 @@ passes one of its classes.
 
 import json
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from toolkit.utils import Settings, StrPath, UserError
+from toolkit.utils.output import quiet
 
 __all__ = ["build_config", "load", "load_model", "quiet"]
 
 # The entries of a config with which transformers would fetch and run code.
 _CODE_ENTRIES = ("auto_map", "custom_pipelines", "quantization_config")
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Hide the libraries' progress bars and warnings, whose advice does not apply to our users."""
-    with ExitStack() as restore:
-        for library in ("transformers", "diffusers"):
-            if library in sys.modules:
-                logging = sys.modules[library].utils.logging
-                restore.callback(logging.set_verbosity, logging.get_verbosity())
-                if logging.is_progress_bar_enabled():
-                    restore.callback(logging.enable_progress_bar)
-                logging.set_verbosity_error()
-                logging.disable_progress_bar()
-        yield
 
 
 def load(loader: Any, name: StrPath, **options: Any) -> Any:
@@ -64,10 +48,10 @@ def load(loader: Any, name: StrPath, **options: Any) -> Any:
 
 
 def load_model(
-    loader: Any,
+    loader: object,
     name: StrPath,
     may_be_new: Callable[[str], bool] = lambda tensor: False,
-    **options: Any,
+    **options: object,
 ) -> tuple[Any, set[str]]:
     """Load a model, and refuse it if its files lack weights, where its library would only warn.
 
@@ -110,7 +94,7 @@ def build_config(transformers: Any, settings: Settings) -> Any:
         The config.
     """
 
-    def without_code(entries: dict[str, Any]) -> Settings:
+    def without_code(entries: Settings) -> Settings:
         return {
             key: value
             for key, value in entries.items()

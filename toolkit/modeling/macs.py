@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from toolkit.utils import seeding
 
 
-def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
+def count_macs(model: nn.Module, inputs: Tensor | Sequence[object]) -> int:
     """Count the multiply-accumulate operations (MACs) of one forward pass in eval mode.
 
     Convolutions and matrix products are counted, including those inside attention and recurrent

@@ -80,7 +80,7 @@ def trial(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def _remember(value: Any, on_exit: Callable[..., Any], seen: set[int], depth: int) -> None:
+def _remember(value: Any, on_exit: Callable[..., object], seen: set[int], depth: int) -> None:
     """Register functions with `on_exit` that restore `value`, and what it holds, in place."""
     is_inner_module = depth < _MAX_DEPTH and isinstance(value, nn.Module)
     if (
@@ -142,7 +142,7 @@ class _ShapeRecorder(torch_compat.DispatchMode):
         return result
 
 
-def shapes_made_by(function: Callable[[], Any]) -> list[torch.Size]:
+def shapes_made_by(function: Callable[[], object]) -> list[torch.Size]:
     """Call `function`, and return the shapes of all tensors that it computes on the way."""
     with _ShapeRecorder() as recorder:
         function()

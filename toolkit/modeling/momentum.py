@@ -42,7 +42,7 @@ class MomentumCopy(nn.Module):
         self.copies = nn.ModuleList(copy.deepcopy(modules)).requires_grad_(False)
 
     @torch.no_grad()
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: object) -> Any:
         """Run the copies one after the other, without gradients.
 
         Args:

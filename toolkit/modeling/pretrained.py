@@ -4,7 +4,7 @@ The models are the libraries' own modules without a wrapper, so a trained state 
 back into the library's model.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -55,9 +55,7 @@ def find_library_model(name: str) -> Callable[..., nn.Module] | None:
     return None
 
 
-def model_preprocessing(
-    model: str | Mapping[str, Any], settings: Settings | None = None
-) -> Settings:
+def model_preprocessing(model: str | Settings, settings: Settings | None = None) -> Settings:
     """Look up the preprocessing that a model's pretrained weights expect, without a download.
 
     Args:
@@ -237,7 +235,7 @@ def _freeze_backbone(model: nn.Module) -> nn.Module:
     return model
 
 
-def _leave_training_mode(model: nn.Module, _: Any) -> None:
+def _leave_training_mode(model: nn.Module, _: object) -> None:
     """Keep BatchNorm statistics fixed and dropout off, even after a call of `train()`."""
     if model.training:
         model.eval()

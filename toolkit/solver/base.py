@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from toolkit.utils import Registry, signature_of
 
-Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group]
 
 _OF_TORCH = {
     name.lower(): kind

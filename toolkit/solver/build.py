@@ -53,7 +53,7 @@ class OptimizerSpec:
     no_decay: Sequence[str] = ()
 
 
-def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> Optimizer:
+def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: object) -> Optimizer:
     """Build the optimizer that `spec` describes, with a rate and a decay for each parameter group.
 
     Parameters are grouped by their entry in `SOLVER.GROUPS`, their learning-rate multiplier
@@ -96,7 +96,7 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> Optimi
 
 
 def build_with_exempt(
-    cfg: CfgNode, spec: OptimizerSpec, names: list[str], **offered: Any
+    cfg: CfgNode, spec: OptimizerSpec, names: list[str], **offered: object
 ) -> Optimizer:
     """Build the optimizer with `names` as its norms and biases, for `regroup_optimizer`."""
     cfg = cfg.clone()
@@ -151,7 +151,9 @@ def _build_part(
         # The most specific setting wins: the group's, then the spec's, then the optimizer's ARGS,
         # then SOLVER's. ARGS come before the spec if the group or the spec chose the optimizer.
         values = [getattr(spec, name), bound.arguments.get(name)]
-        values = [entries[owner][name.upper()], *(values[::-1] if chosen else values)]
+        if chosen:
+            values.reverse()
+        values.insert(0, entries[owner][name.upper()])
         given = [value for value in values if value not in (None, "auto")]
         default = given[0] if given else solver[solver_key]
         if name in accepted:

@@ -31,7 +31,11 @@ class RateSchedule:
     """
 
     def __init__(
-        self, cfg: CfgNode, optimizer: torch.optim.Optimizer, timeline: Timeline, spec: Any = None
+        self,
+        cfg: CfgNode,
+        optimizer: torch.optim.Optimizer,
+        timeline: Timeline,
+        spec: object = None,
     ) -> None:
         self.optimizer = optimizer
         self._timeline = timeline
@@ -70,7 +74,7 @@ class RateSchedule:
             return self._groups(name)
         return [g for g in self.optimizer.param_groups if g.get(GROUP_NAME) not in self.schedules]
 
-    def _build(self, cfg: CfgNode, name: str, spec: Any) -> Any:
+    def _build(self, cfg: CfgNode, name: str, spec: object) -> Any:
         key = f"SOLVER.GROUPS: the SCHEDULER of {name}" if name else "SOLVER.SCHEDULER"
         length = self.stops.get(name, self._timeline.max_iter)
         timeline = replace(self._timeline, max_iter=length)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import evaluation_mode
-from toolkit.utils import Settings, UserError
+from toolkit.utils import Batch, Settings, UserError
 from toolkit.utils.registry import owner, signature_of
 from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
 
-from .criterion import total_key
+from .criterion import Loss, total_key
 
 
 class Forward(NamedTuple):
@@ -40,7 +40,7 @@ def forward_of(model: nn.Module) -> Forward:
     return _signatures[key]
 
 
-def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
+def call_model(model: nn.Module, batch: Batch, targets_as: str | None = None) -> Any:
     """Call the model on a batch. If `targets_as` is given, pass the targets under that keyword."""
     inputs, keywords = _arguments(model, batch)
     if targets_as and has_targets(batch):
@@ -48,7 +48,7 @@ def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> A
     return model(*inputs, **keywords)
 
 
-def _arguments(model: nn.Module, batch: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+def _arguments(model: nn.Module, batch: Batch) -> tuple[Sequence[object], Settings]:
     """Return a batch's inputs, as the positional and the keyword arguments of `forward`."""
     inputs = batch
     if isinstance(batch, (list, tuple)):
@@ -77,13 +77,13 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[Sequence[Any], dict[str, A
     return [], keywords
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, list | tuple) and any(
         isinstance(each, str) or _is_text(each) for each in value[:1]
     )
 
 
-def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any]) -> None:
+def refuse_unused_entries(model: nn.Module, batch: Batch, evaluators: Sequence[object]) -> None:
     """Raise a UserError if a batch has numbers that reach neither the model nor the loss.
 
     A user's own evaluator gets whole batches, and so may use any of their entries.
@@ -118,13 +118,13 @@ def _reads(model: nn.Module, keywords: Settings, name: str) -> bool:
     return False
 
 
-def has_targets(batch: Any) -> bool:
+def has_targets(batch: Batch) -> bool:
     if isinstance(batch, Mapping):
         return target_key(batch) is not None
     return len(batch) > 1 if isinstance(batch, list | tuple) else not isinstance(batch, Tensor)
 
 
-def require_targets(batch: Any) -> Any:
+def require_targets(batch: Batch) -> Any:
     if not has_targets(batch):
         raise _unknown_batch(f"the keys {list(batch)}" if isinstance(batch, Mapping) else "Tensor")
     return targets_of(batch)
@@ -138,7 +138,7 @@ def _unknown_batch(found: str) -> UserError:
     )
 
 
-def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
+def own_loss(outputs: Any) -> Loss | None:
     """Return the loss that a model computed, or None if its outputs hold no loss.
 
     The loss may be the only output, an entry or attribute `loss`, the only scalar in a tuple, or a
@@ -155,6 +155,6 @@ def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
     return loss if is_loss(loss) else None
 
 
-def is_loss(value: Any) -> bool:
+def is_loss(value: object) -> bool:
     """Return whether `value` is a single floating-point number in a tensor."""
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()

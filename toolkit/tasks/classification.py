@@ -1,14 +1,14 @@
 """Image classification: one label for each image."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.data import index_of
+from toolkit.data import DatasetLike, LabelledImages, index_of
 from toolkit.data.images.batching import check_targets
+from toolkit.evaluation import EvaluatorSpecs
 from toolkit.modeling import dual_cutout_loss
 from toolkit.utils import Info, UserError, events
 
@@ -30,7 +30,7 @@ class ClassificationTask(ImageModelTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Return the classes, the preprocessing and, if the labels are listed, `class_counts`.
 
         Raises:
@@ -55,7 +55,7 @@ class ClassificationTask(ImageModelTask):
 
     # Training
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
+    def loss(self, batch: LabelledImages) -> Loss:
         """Apply `LOSS` to the logits and targets. Also set `outputs` and log `train_accuracy`."""
         images, targets = batch
         if self._dual_cutout is None:
@@ -77,7 +77,7 @@ class ClassificationTask(ImageModelTask):
 
     # Evaluation and prediction
 
-    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+    def inference(self, batch: tuple[Tensor, object]) -> Tensor:
         """Return the logits (N, K).
 
         With `TEST.FLIP` or `TEST.SHIFT`, return the log of the mean probability over the views.
@@ -92,5 +92,5 @@ class ClassificationTask(ImageModelTask):
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
         return self.inference((self.laid_out(images), None)).float().softmax(1)
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return ["classification"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.modes import shapes_made_by, trial
-from toolkit.utils import Settings, UserError, log_caveat
+from toolkit.utils import Batch, Settings, UserError, log_caveat
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors
 
@@ -107,7 +107,7 @@ class Criterion(nn.Module):
         """Return the loss. Further arguments are passed on to it."""
         return self._apply_to(None, outputs, targets, options, *extra)
 
-    def of_batch(self, outputs: Any, batch: Any, targets_in: Callable[[Any], Any]) -> Loss:
+    def of_batch(self, outputs: Any, batch: Batch, targets_in: Callable[[Any], Any]) -> Loss:
         """Return the loss for `targets_in(batch)`, which gives the other chunks' targets too."""
         return self._apply_to(targets_in, outputs, targets_in(batch), {})
 
@@ -124,7 +124,7 @@ class Criterion(nn.Module):
             return scope.whole(self, arguments)
         return as_means(self.compute(*arguments), count, targets, targets_in)
 
-    def _predictions_in(self, outputs: Any) -> Any:
+    def _predictions_in(self, outputs: object) -> Any:
         predictions = predictions_of(outputs)
         is_training = isinstance(predictions, Tensor) and predictions.requires_grad
         if is_training and isinstance(outputs, list | tuple) and not self._has_checked_outputs:
@@ -143,7 +143,7 @@ class Criterion(nn.Module):
     def compute(self, outputs: Any, targets: Any, options: Settings, *extra: Any) -> Loss:
         """Return the loss of these samples alone, without the pitfalls of torch's losses."""
 
-        def call(outputs: Any, targets: Any) -> Any:
+        def call(outputs: object, targets: object) -> Any:
             return self.function(outputs, targets, *extra, **options)
 
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
@@ -270,7 +270,7 @@ def graph_of(tensor: Tensor) -> set[torch.autograd.graph.Node]:
     return reached
 
 
-def as_means(loss: Loss, count: Count, targets: Any, targets_in: TargetsIn) -> Loss:
+def as_means(loss: Loss, count: Count, targets: object, targets_in: TargetsIn) -> Loss:
     """Return a loss whose denominator is `count(targets)` as one that is a mean over samples."""
     scope = _scopes[-1]
     if scope is None:
@@ -284,7 +284,7 @@ def as_means(loss: Loss, count: Count, targets: Any, targets_in: TargetsIn) -> L
     return terms
 
 
-def total_key(terms: Mapping[str, Any]) -> str | None:
+def total_key(terms: Mapping[str, object]) -> str | None:
     """Return the key under which a dict of losses already holds their total, or None."""
     return next((key for key in _TOTAL_KEYS if terms.get(key) is not None), None)
 
@@ -318,5 +318,5 @@ def total_of(loss: Loss) -> Tensor:
     return terms[TOTAL] if TOTAL in terms else functools.reduce(torch.add, terms.values())
 
 
-def is_scalar(term: Any) -> bool:
+def is_scalar(term: object) -> bool:
     return isinstance(term, Tensor) and term.numel() == 1

@@ -59,14 +59,14 @@ SUMMED = 2
 _MARK = 2.0**60
 
 
-def setting_of(loss: Any, name: str, default: Any) -> Any:
+def setting_of(loss: object, name: str, default: object) -> Any:
     """Return an argument of a loss, such as `ignore_index`."""
     if isinstance(loss, partial):
         return loss.keywords.get(name, default)
     return getattr(loss, name, default)
 
 
-def kind_of(loss: Any) -> Kind | None:
+def kind_of(loss: object) -> Kind | None:
     """Return the kind of a loss of torch or the toolkit. A subclass of one may compute anything."""
     known = type(loss) if isinstance(loss, nn.Module) else getattr(loss, "func", loss)
     return next((kind for kind, members in _KINDS.items() if known in members), None)
@@ -87,7 +87,7 @@ def count_of(loss: Any) -> Count | None:
     return _ClassCount(weight, setting_of(loss, "ignore_index", IGNORED))
 
 
-def denominators(count: Count, targets: Any, names: list[str], size: int) -> list[Any]:
+def denominators(count: Count, targets: object, names: list[str], size: int) -> list[Any]:
     """Return the denominator of each named term, a number or `SUM`, for `size` samples."""
     counted = count(targets)
     by_term = counted if isinstance(counted, Mapping) else dict.fromkeys(names, counted)
@@ -137,7 +137,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         weight: Tensor | None = None,
         reduction: int = MEAN,
         ignore_index: int = IGNORED,
-        *_: Any,
+        *_: object,
     ) -> Tensor | None:
         if type(targets) is Tensor:  # The compiler traces with tensors that have no values.
             calls.append(LossCall(targets, reduction, _ClassCount(weight, ignore_index)))
@@ -161,7 +161,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         yield calls
 
 
-def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: Any) -> Count:
+def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: object) -> Count:
     """Find out what the terms of a model's own loss are means over, by watching `compute` run.
 
     A term that comes from one of torch's losses has that loss's denominator, and the other terms
@@ -176,7 +176,7 @@ def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: Any) 
             return _ClassCount()
         count = _count_in_terms_of(labels, calls[0])
 
-    def counts(targets: Any) -> dict[str, Any]:
+    def counts(targets: object) -> dict[str, Any]:
         counted = count(targets) if count else None
         return {
             name: SUM if value == _MARK and calls[0].reduction == SUMMED else counted

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
+from toolkit.data import DatasetLike
+from toolkit.evaluation import Evaluator, EvaluatorSpecs
 from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
 from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import Info, UserError, comm
+from toolkit.utils import Batch, Info, Settings, UserError, comm
 from toolkit.utils.device import device_of
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
@@ -27,7 +29,7 @@ from .denominators import setting_of
 from .supervised import SupervisedTask, has_default_loss
 from .task import Loss, Task
 
-Step = Callable[[Any, Any], Loss]
+Step = Callable[[Any, Batch], Loss]
 
 _MIN_CONVERTED_VALUES = 1 << 15  # A smaller batch gains too little from another layout.
 
@@ -56,7 +58,7 @@ class StepTask(Task):
         self.model = model
         self._step = partial(step)  # A step that is a module must not become a child.
 
-    def loss(self, batch: Any) -> Loss:
+    def loss(self, batch: Batch) -> Loss:
         try:
             return self._step(self.model, batch)
         except RuntimeError as error:
@@ -65,7 +67,7 @@ class StepTask(Task):
         with torch.enable_grad():  # The step takes a gradient itself, as for a penalty.
             return self._step(self.model, batch)
 
-    def inference(self, batch: Any) -> Any:
+    def inference(self, batch: Batch) -> Any:
         """Call the model as the supervised task does, or with all of a batch that it needs."""
         if not isinstance(batch, list | tuple):
             return call_model(self.model, batch)
@@ -84,7 +86,7 @@ class GivenModelTask(SupervisedTask):
         model: nn.Module,
         loss: Any,
         evaluators: list[Any],
-        sample: Any,
+        sample: Batch,
     ) -> None:
         Task.__init__(self, cfg, info)  # The supervised task would build a model and a loss.
         self.model = model
@@ -103,7 +105,7 @@ class GivenModelTask(SupervisedTask):
             and images[0].numel() * cfg.SOLVER.IMS_PER_BATCH >= _MIN_CONVERTED_VALUES
             and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
         )
-        self._suited: dict[str, Any] = {}
+        self._suited: Settings = {}
         # This also initialises any lazy modules. The other ranks wait, so it must not communicate.
         with evaluation_mode(self), comm.alone():
             refuse_unused_entries(model, sample, self._evaluator_kinds())
@@ -121,15 +123,17 @@ class GivenModelTask(SupervisedTask):
             if isinstance(evaluator, FunctionEvaluator | TorchMetricsEvaluator):
                 evaluator.logits |= kind in ("classes", "binary")
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return [{"NAME": name, "ARGS": arguments} for name, arguments in self._suited.items()]
 
-    def training_outputs(self, batch: Any) -> Any:
+    def training_outputs(self, batch: Batch) -> Any:
         outputs = self.inference(batch)
         # The loss may call `view` on them.
         return map_tensors(Tensor.contiguous, outputs) if self.channels_last else outputs
 
-    def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> str:
+    def _find_kind(
+        self, sample: Batch, outputs: object, predictions: Tensor, targets: Tensor
+    ) -> str:
         """Return the kind of a known loss, or of the usual loss that has this one's value."""
         if self.criterion.kind and not self._has_own_loss:
             self.criterion(outputs, targets)  # Targets that do not fit fail here, before training.
@@ -152,7 +156,7 @@ class GivenModelTask(SupervisedTask):
         return ""
 
     @torch.enable_grad()
-    def _scores_classes(self, sample: Any, labels: Tensor) -> bool:
+    def _scores_classes(self, sample: Batch, labels: Tensor) -> bool:
         """Return whether the loss takes the outputs for the classes' scores, as a focal loss does.
 
         It does if it sees only their differences, as a softmax does, or raises only the label's.
@@ -171,9 +175,7 @@ class GivenModelTask(SupervisedTask):
             labels.add_(1).remainder_(gradient.shape[1])
         return True
 
-    def _suitable_evaluators(
-        self, kind: str, predictions: Tensor, targets: Tensor
-    ) -> dict[str, Any]:
+    def _suitable_evaluators(self, kind: str, predictions: Tensor, targets: Tensor) -> Settings:
         """Return the evaluators that suit the loss, with their arguments."""
         is_alike = predictions.numel() == targets.numel()
         if kind == "numbers" and is_alike:
@@ -196,10 +198,12 @@ class GivenModelTask(SupervisedTask):
         # A head may have more outputs than the data has classes.
         names = self.info.get("classes", [])
         names = [*names, *map(str, range(len(names), count))]
-        suited: dict[str, Any] = {"classification": {"classes": names, **ignored}}
+        suited: Settings = {"classification": {"classes": names, **ignored}}
         return suited | {"binary": ignored} if count == 2 else suited
 
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+    def build_evaluators(
+        self, name: str, dataset: DatasetLike, output_dir: Path | None
+    ) -> list[Evaluator]:
         evaluators = super().build_evaluators(name, dataset, output_dir)
         if self.given_evaluators or self.cfg.TEST.EVALUATORS:
             return evaluators
@@ -209,13 +213,15 @@ class GivenModelTask(SupervisedTask):
             evaluator.fills_gaps = True
         return [mean_loss, *defaults]
 
-    def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
+    def _inferred(
+        self, batches: Iterable[Batch], evaluators: Sequence[Evaluator]
+    ) -> Iterator[Inferred]:
         # The usual losses and the toolkit's evaluators do not depend on the size of a batch.
         are_known = all(owner(each).startswith("toolkit.") for each in evaluators)
         inferred = super()._inferred(batches, evaluators)
         return pooled(inferred) if are_known and self.criterion.kind else inferred
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Also refuse tensors with a NaN or an infinity that reaches the loss."""
         for column in tensors_in(getattr(dataset, "tensors", ())):
             for row in (~column.isfinite()).nonzero()[:1, 0].tolist():

@@ -11,6 +11,7 @@ from torch.nn import functional
 from toolkit.config import CfgNode
 from toolkit.data import (
     BatchPlan,
+    DatasetLike,
     ImageFile,
     ImageFiles,
     ImageSpec,
@@ -26,7 +27,7 @@ from toolkit.data.images.transforms.erasing import DualCutout
 from toolkit.data.subsets import merged
 from toolkit.data.targets import TargetKind
 from toolkit.modeling import model_preprocessing
-from toolkit.utils import Info, Registry, Settings, UserError
+from toolkit.utils import Batch, Info, Registry, Settings, UserError
 from toolkit.utils.device import device_of
 
 from .supervised import SupervisedTask
@@ -72,7 +73,7 @@ class ImageTask(Task):
         return ImageSpec.from_info(self.info)
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         """Build one entry of `DATASETS`: a registered dataset, a folder of images or a CSV file.
 
         The arguments are those of `Task.build_dataset`.
@@ -83,22 +84,22 @@ class ImageTask(Task):
         return build_dataset(cfg, spec, key, targets=cls.target_kind)
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
+    def join_datasets(cls, parts: list[DatasetLike]) -> DatasetLike:
         """Join as `Task.join_datasets` does. Parts of one kind keep it, and so its fast path."""
         if len({bool(index_of(part).classes) for part in parts}) > 1:
             raise UserError("DATASETS.TRAIN mixes labelled and unlabelled datasets. List one kind.")
         joined = merged(super().join_datasets(parts), parts)
         if isinstance(joined, ImageFiles):
-            joined.examples = [path for part in parts for path in part.examples]
+            joined.examples = [path for part in parts for path in index_of(part).fact("examples")]
         return joined
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Return the facts of `Task.describe`, and the preprocessing from `describe_images`."""
         spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
         return super().describe(cfg, dataset) | spec.to_info()
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Like `Task.checked`, but also refuse images that the model cannot be scored on."""
         self._try_examples(dataset)
         classes = self.info.get("classes", ())
@@ -110,7 +111,7 @@ class ImageTask(Task):
             )
         return self._aligned(dataset, key)
 
-    def _try_examples(self, dataset: Any) -> None:
+    def _try_examples(self, dataset: DatasetLike) -> None:
         """Decode a dataset's example files, to refuse unsuitable bands or depths before training.
 
         If all files were screened when the dataset was built, it has one example of each kind.
@@ -123,7 +124,7 @@ class ImageTask(Task):
         """Return more keyword arguments for `build_image_loader` and `image_eval_batches`."""
         return {}
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         if dataset is None:
             return super().build_train_loader(dataset, plan)
         # The task's classes may come from a checkpoint, and be in another order than the data's.
@@ -132,14 +133,14 @@ class ImageTask(Task):
         options = {"channels_last": self.offers_channels_last, **self.loader_options()}
         return build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **options)
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+    def build_eval_loader(self, dataset: DatasetLike, plan: BatchPlan) -> Iterable[Batch]:
         options = {"channels_last": self.channels_last, **self.loader_options()}
         return image_eval_batches(dataset, plan, self.spec, **options)
 
-    def input_images(self, batch: Any) -> Tensor | None:
+    def input_images(self, batch: Batch) -> Tensor | None:
         return self.spec.to_uint8(batch[0][:, : self.spec.in_channels]) / 255
 
-    def example_inputs(self) -> tuple[Any, ...] | None:
+    def example_inputs(self) -> tuple[object, ...] | None:
         device = device_of(self)
         return (torch.zeros(1, self.spec.in_channels, *self.spec.image_size, device=device),)
 
@@ -188,14 +189,14 @@ class ImageModelTask(ImageTask, SupervisedTask):
         # Only labels can be mixed with their images.
         return {"num_classes": self.info["num_classes"]} if "classes" in self.info else {}
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         loader: Any = super().build_train_loader(dataset, plan)
         self._dual_cutout = loader.pipeline.dual_cutout
         if self._dual_cutout and self.target_kind != "class":
             raise UserError("INPUT.AUGMENTATIONS: dual_cutout is for classification. Use cutout.")
         return loader
 
-    def training_outputs(self, batch: Any) -> Any:
+    def training_outputs(self, batch: Batch) -> Any:
         return self.run_model(batch[0])
 
     def view_outputs(self, images: Tensor) -> list[tuple[float, Tensor]]:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.evaluation import Evaluator
-from toolkit.utils import Metrics, UserError, comm, events, signature_of
+from toolkit.utils import Batch, Metrics, Settings, UserError, comm, events, signature_of
 from toolkit.utils.attributes import temporarily
 from toolkit.utils.device import device_of
 
@@ -51,7 +51,7 @@ class LightningTask(StepTask):
 
     model: Any
 
-    def __init__(self, model: Any, stages: str) -> None:
+    def __init__(self, model: nn.Module, stages: str) -> None:
         super().__init__(model, lambda model, batch: self._training_loss(batch))
         self.test_names: Sequence[str] = ()
         self.receiver: _Logged | None = None
@@ -88,7 +88,7 @@ class LightningTask(StepTask):
             module.training = mode and training
         return self
 
-    def configure_optimizers(self) -> tuple[Optimizer, dict[str, Any] | None]:
+    def configure_optimizers(self) -> tuple[Optimizer, Settings | None]:
         """Return the module's optimizer, and its scheduler with the settings for that."""
         scheduler: Any = None
         monitor = None
@@ -124,14 +124,14 @@ class LightningTask(StepTask):
                 "self.log, or toolkit.utils.events.log for images, histograms and text."
             ) from error
 
-    def _training_loss(self, batch: Any) -> Any:
+    def _training_loss(self, batch: Batch) -> Any:
         index = self.step - self.epoch * (self.timeline.steps_per_epoch or 0)
         result = self.run("training_step", batch, index)
         if result is None:
             raise UserError("training_step returned None, and fit does not skip batches.")
         return result["loss"] if isinstance(result, Mapping) else result
 
-    def _log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
+    def _log(self, name: str, value: Any, *_: object, **options: Any) -> None:
         if options.get("reduce_fx", "mean") not in ("mean", torch.mean):
             raise UserError(f"self.log({name!r}) has a reduce_fx, and fit reports only means.")
         if self.receiver is not None:
@@ -142,7 +142,7 @@ class LightningTask(StepTask):
         elif name not in ("loss", "lr"):  # The trainer logs these itself.
             events.log(name, value)
 
-    def inference(self, batch: Any) -> Any:
+    def inference(self, batch: Batch) -> Any:
         if self.defines("predict_step"):
             return self.run("predict_step", batch, 0)
         return super().inference(batch)
@@ -203,7 +203,7 @@ class _Logged(Evaluator):
         self.sizes: list[int] = []
         self._call(f"on_{self.stage}_epoch_start")
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: object) -> Any:
         """Call a step or a hook of the module, if it has one, and receive what that logs."""
         with temporarily(self.task, receiver=self):
             return self.task.run(name, *arguments) if hasattr(self.task.model, name) else None

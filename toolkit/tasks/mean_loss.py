@@ -91,7 +91,7 @@ class MeanLoss(Evaluator):
             added.append(self._total_with(means) - self._total_with({}))
         return {"loss": rest + next(itertools.chain(*comm.all_gather(added)), 0.0)} | metrics
 
-    def _total(self, inputs: Any, outputs: Any) -> float | None:
+    def _total(self, inputs: object, outputs: object) -> float | None:
         self._call = -1
         with in_scope(self), events.muted():
             loss = self.loss(inputs, outputs)
@@ -157,7 +157,7 @@ class MeanLoss(Evaluator):
 class _Held:
     """The arguments that wait for a loss of unknown form, and how many samples it may get."""
 
-    def __init__(self, criterion: Criterion, arguments: tuple[Any, ...], size: int) -> None:
+    def __init__(self, criterion: Criterion, arguments: tuple[object, ...], size: int) -> None:
         tensors = tensors_in(arguments)
         self.criterion = criterion
         self.device = tensors[0].device if tensors else CPU

@@ -89,7 +89,7 @@ def write_top_classes(
         for index in probabilities.argsort(descending=True, stable=True)[:top].tolist():
             yield from (classes[index], probabilities[index].item())
 
-    def describe(row: Sequence[Any]) -> str:
+    def describe(row: Sequence[object]) -> str:
         ranked = ", ".join(map("{} {:.1%}".format, row[first::2], row[first + 1 :: 2]))
         return "  ".join([*map(_shown, columns, row), ranked])
 
@@ -98,7 +98,7 @@ def write_top_classes(
     request.write_rows(header, ([*cells, *likeliest(row)] for cells, row in rows), describe)
 
 
-def _shown(column: str, cell: Any) -> str:
+def _shown(column: str, cell: object) -> str:
     """Return a cell for the terminal. A long text is shortened, but a path stays usable."""
     text = str(cell)
     return text if column == "path" or len(text) <= _WIDEST else text[: _WIDEST - 1] + "…"

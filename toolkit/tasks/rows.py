@@ -1,6 +1,6 @@
 """Joining the parts of a batch, and taking rows from it, for nested data of any form."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ def join_rows(parts: Sequence[Part]) -> Any:
         return torch.cat(list(column), axis)
 
     joined = map(join, zip(*map(_columns, parts), strict=True))
-    return _with_columns(parts[0], list(joined))
+    return _with_columns(parts[0], joined)
 
 
 def padded_alike(parts: Sequence[Part], ignore_index: int | None) -> list[Part]:
@@ -81,7 +81,7 @@ def take_rows(part: Part, rows: Sequence[int]) -> Any:
         ValueError: if an entry has no row for each sample, and so may describe the whole batch.
     """
 
-    def take(column: Any) -> Any:
+    def take(column: object) -> Any:
         if column is None or isinstance(column, str | bool):
             return column
         if isinstance(column, list | tuple):
@@ -105,7 +105,7 @@ def _sample_axis(column: Sequence[Tensor], parts: Sequence[Part]) -> int:
     raise ValueError(f"a tensor of shape {tuple(column[0].shape)} has no row for each sample")
 
 
-def _with_columns(part: Part, columns: Sequence[Any]) -> Any:
+def _with_columns(part: Part, columns: Iterable[object]) -> Any:
     remaining = iter(columns)
     return _map_columns(lambda _: next(remaining), part)
 
@@ -119,7 +119,7 @@ def _columns(part: Part) -> list[Any]:
 def _map_columns(function: Callable[[Any], Any], part: Part) -> Any:
     """Apply `function` to each leaf of the data. A list of samples counts as one leaf."""
 
-    def is_column(entry: Any) -> bool:
+    def is_column(entry: object) -> bool:
         if not isinstance(entry, list | tuple):
             return not (isinstance(entry, Mapping) or is_dataclass(entry))
         lengths = {len(tensor) for tensor in tensors_in(entry) if tensor.ndim}

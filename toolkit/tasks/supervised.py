@@ -8,10 +8,11 @@ import torch
 
 from toolkit.config import CfgNode
 from toolkit.config.section import default_of, to_plain
+from toolkit.data import DatasetLike
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import Info, UserError
+from toolkit.utils import Batch, Info, UserError
 from toolkit.utils.tree import map_tensors
 
 from .calling import (
@@ -28,7 +29,7 @@ from .task import TASK_REGISTRY, Loss, Task
 
 
 def has_default_loss(cfg: CfgNode) -> bool:
-    return bool(to_plain(cfg.LOSS) == default_of(cfg, "LOSS"))
+    return to_plain(cfg.LOSS) == default_of(cfg, "LOSS")
 
 
 @TASK_REGISTRY.register("supervised")
@@ -77,7 +78,7 @@ class SupervisedTask(Task):
 
     # Training
 
-    def loss(self, batch: Any) -> Loss:
+    def loss(self, batch: Batch) -> Loss:
         """Run the model on a batch, set `outputs`, and return the loss.
 
         Raises:
@@ -105,15 +106,15 @@ class SupervisedTask(Task):
             return as_means(loss, count, targets_of(batch), targets_of)
         return loss
 
-    def training_outputs(self, batch: Any) -> Any:
+    def training_outputs(self, batch: Batch) -> Any:
         """Return the outputs that the loss gets. By default they are those of `inference`."""
         return self.inference(batch)
 
-    def loss_targets(self, batch: Any) -> Any:
+    def loss_targets(self, batch: Batch) -> Any:
         """Return the targets that the loss gets. By default they are the batch's own."""
         return require_targets(batch)
 
-    def inference(self, batch: Any) -> Any:
+    def inference(self, batch: Batch) -> Any:
         """Return the model's outputs for a batch, unchanged."""
         if self._has_own_loss is not None:
             return call_model(self.model, batch, self._targets_as)
@@ -130,7 +131,7 @@ class SupervisedTask(Task):
         self._has_own_loss = may_be_loss and own_loss(outputs) is not None
         return outputs
 
-    def _try_with_targets(self, batch: Any, parameter: inspect.Parameter) -> None:
+    def _try_with_targets(self, batch: Batch, parameter: inspect.Parameter) -> None:
         """Call the model with the targets, in both modes, to find out whether it returns a loss.
 
         The signature cannot tell: some models take labels as a condition, and some return a loss
@@ -155,11 +156,11 @@ class SupervisedTask(Task):
 
     # Evaluation
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Like `Task.checked`, but refuse every class that the model was not trained on."""
         return self._aligned(dataset, key)
 
-    def _evaluation_loss(self, batch: Any, outputs: Any) -> Loss | None:
+    def _evaluation_loss(self, batch: Batch, outputs: object) -> Loss | None:
         """Return `loss(batch)`, for which the model need not run again."""
         if outputs is None:
             outputs = self.inference(batch)

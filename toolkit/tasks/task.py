@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode, Timeline, build_component, get_cfg
 from toolkit.config.components import bind, parameters
@@ -20,6 +20,8 @@ from toolkit.data import (
     DATASET_REGISTRY,
     SAMPLER_REGISTRY,
     BatchPlan,
+    DatasetLike,
+    Datasets,
     MapLoader,
     StreamLoader,
     TrainLoader,
@@ -29,12 +31,12 @@ from toolkit.data import (
 )
 from toolkit.data.run_data import RunData
 from toolkit.data.stream import eval_chunks
-from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator, EvaluatorSpecs
 from toolkit.evaluation.batches import Inferred
 from toolkit.evaluation.evaluator import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import (
-    Datasets,
+    Batch,
     Info,
     PredictionRequest,
     Registry,
@@ -91,10 +93,10 @@ class Phase:
     """
 
     name: str
-    loss: Callable[[Any], Loss]
+    loss: Callable[[Batch], Loss]
     optimizers: Sequence[str] = ("model",)
     every: int = 1
-    count: Callable[[Any], Any] | None = None
+    count: Callable[[Batch], object] | None = None
     splittable: bool = True
     reduction: Literal["mean", "sum"] = "mean"
 
@@ -163,7 +165,7 @@ class Task(nn.Module):
     training_only: Sequence[str] = ()
     evaluates_with_training_modules = False
     evaluates_published_models = False
-    given_evaluators: Sequence[Any] = ()
+    given_evaluators: Sequence[object] = ()
     reports_loss = False
     eval_batch_size = 0
 
@@ -178,7 +180,7 @@ class Task(nn.Module):
         )
         self.step = 0
         self.rows = range(0)
-        self._evaluators: list[Any] = []
+        self._evaluators: list[Evaluator] = []
         self._mean_loss: Evaluator | None = None
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
@@ -211,7 +213,7 @@ class Task(nn.Module):
     # Data
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         """Build the dataset for one entry of `DATASETS.TRAIN`, `VAL` or `TEST`.
 
         Rank 0 runs this method before the other ranks, so it may download files, but must not
@@ -225,7 +227,7 @@ class Task(nn.Module):
         return build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+    def build_train_dataset(cls, cfg: CfgNode) -> DatasetLike | None:
         """Return all of `DATASETS.TRAIN` as one dataset, or None if that list is empty.
 
         The trainer then holds out `DATASETS.VAL_FRACTION` or a fold of it.
@@ -234,12 +236,12 @@ class Task(nn.Module):
         return cls.join_datasets(parts) if len(parts) > 1 else next(iter(parts), None)
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
+    def join_datasets(cls, parts: list[DatasetLike]) -> DatasetLike:
         """Join two or more training datasets. The default matches their classes by name."""
         return join(parts)
 
     @classmethod
-    def split_strata(cls, dataset: Any) -> np.ndarray | None:
+    def split_strata(cls, dataset: DatasetLike) -> np.ndarray | None:
         """Return a label for each sample that a split is to balance, or None for its class."""
         return None
 
@@ -253,7 +255,7 @@ class Task(nn.Module):
         return RunData(self.cfg, type(self), self.build_train_dataset)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Collect the facts about the training data that `__init__` gets as `info`.
 
         Args:
@@ -290,7 +292,7 @@ class Task(nn.Module):
             datasets[name] = self.checked(dataset, f"DATASETS.{split}: {name}")
         return datasets
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Return a dataset with its classes numbered as in `info["classes"]`.
 
         A dataset that has none of those classes, as in re-identification, is left as it is.
@@ -307,10 +309,10 @@ class Task(nn.Module):
         is_unrelated = set(index_of(dataset).classes).isdisjoint(classes)
         return dataset if is_unrelated else self._aligned(dataset, key)
 
-    def _aligned(self, dataset: Any, key: str) -> Any:
+    def _aligned(self, dataset: DatasetLike, key: str) -> DatasetLike:
         return align(dataset, self.info.get("classes", ()), key, self._allows_new_classes())
 
-    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> DatasetLike:
         """Build the dataset for one entry of `DATASETS.VAL` or `TEST`.
 
         The default calls `build_dataset`. Override this method if the dataset depends on
@@ -318,7 +320,7 @@ class Task(nn.Module):
         """
         return self.build_dataset(self.cfg, spec, key)
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         """Return the loader of the training steps.
 
         Args:
@@ -333,7 +335,7 @@ class Task(nn.Module):
             return StreamLoader(dataset, plan)
         return MapLoader(dataset, plan, sampler)
 
-    def build_sampler(self, dataset: Dataset[Any]) -> Any:
+    def build_sampler(self, dataset: DatasetLike) -> Any:
         """Return the sampler that `DATALOADER.SAMPLER` names, or None for a stream.
 
         Raises:
@@ -347,7 +349,7 @@ class Task(nn.Module):
             return None
         return self.build(SAMPLER_REGISTRY, spec, "DATALOADER.SAMPLER", dataset=dataset)
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+    def build_eval_loader(self, dataset: DatasetLike, plan: BatchPlan) -> Iterable[Batch]:
         """Return an iterable over this rank's batches of `dataset`, on the device.
 
         Args:
@@ -383,7 +385,7 @@ class Task(nn.Module):
         sets `evaluates_with_training_modules = True`.
         """
 
-    def loss(self, batch: Any) -> Loss:
+    def loss(self, batch: Batch) -> Loss:
         """Compute the training loss. A subclass must define this method, or else `phases`.
 
         Args:
@@ -455,11 +457,11 @@ class Task(nn.Module):
             set_training_modes(self, self.info.get("modes", {}))
         return self
 
-    def input_images(self, batch: Any) -> Tensor | None:
+    def input_images(self, batch: Batch) -> Tensor | None:
         """Return a batch's inputs as N×C×H×W in [0, 1] for `TENSORBOARD.IMAGES`, or None."""
         return None
 
-    def draw_batch(self, batch: Any) -> Sequence[Tensor] | Sequence[str] | None:
+    def draw_batch(self, batch: Batch) -> Sequence[Tensor] | Sequence[str] | None:
         """Return a C×H×W picture of each sample with its targets drawn on, for `toolkit preview`.
 
         The pictures may differ in size. A task without images may return a text for each sample. If
@@ -467,7 +469,7 @@ class Task(nn.Module):
         """
         return None
 
-    def example_inputs(self) -> tuple[Any, ...] | None:
+    def example_inputs(self) -> tuple[object, ...] | None:
         """Return the arguments of `model` for a batch of one sample, or None.
 
         They are used to count the model's multiply-accumulate operations (MACs), and to trace it
@@ -484,14 +486,14 @@ class Task(nn.Module):
 
     # Evaluation
 
-    def inference(self, batch: Any) -> Any:
+    def inference(self, batch: Batch) -> Any:
         """Return the outputs for an evaluation batch. Each evaluator gets them with the batch.
 
         A task that has evaluators must define this method, or else `evaluate`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define inference() or evaluate()")
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the evaluators to use if `TEST.EVALUATORS` is empty.
 
         Each is a registered name, a mapping with `NAME` and `ARGS`, or an `Evaluator` instance.
@@ -537,14 +539,18 @@ class Task(nn.Module):
             results[name] = collect_metrics(evaluators)
         return results
 
-    def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
+    def _inferred(
+        self, batches: Iterable[Batch], evaluators: Sequence[Evaluator]
+    ) -> Iterator[Inferred]:
         needs_outputs = any(each is not self._mean_loss for each in evaluators)
         for batch in batches:
             with _noting(f"{type(self).__name__}.inference {BATCH_FAILURE}"):
                 outputs = self.inference(batch) if needs_outputs else None
             yield batch, outputs, self.eval_batch_size
 
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+    def build_evaluators(
+        self, name: str, dataset: DatasetLike, output_dir: Path | None
+    ) -> list[Evaluator]:
         """Build the evaluators for one evaluation of one dataset.
 
         They are `given_evaluators`, else those of `TEST.EVALUATORS`, else `default_evaluators()`.
@@ -598,7 +604,7 @@ class Task(nn.Module):
             self._evaluation_loss, lambda batch: self.eval_batch_size or len(tensors_in(batch)[0])
         )
 
-    def _evaluation_loss(self, batch: Any, outputs: Any) -> Loss | None:
+    def _evaluation_loss(self, batch: Batch, outputs: object) -> Loss | None:
         """Return the loss of the only phase. Those of several, as in a GAN, judge nothing."""
         phase, *others = self.phases()
         if others:

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import build_dataset, describe_images, index_of, join
+from toolkit.data import DatasetLike, LabelledImages, build_dataset, describe_images, index_of, join
 from toolkit.data.images.datasets.base import read_item, split_item
 from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_table
 from toolkit.data.stream import first_items
+from toolkit.evaluation import EvaluatorSpecs
 from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.utils import Info, PredictionRequest, UserError, log_caveat, logger, seeding
+from toolkit.utils import Batch, Info, PredictionRequest, UserError, log_caveat, logger, seeding
 
 from .denominators import kind_of
 from .image import ImageModelTask
@@ -38,7 +39,7 @@ class Targets(NamedTuple):
     rows: np.ndarray
 
 
-def targets_of(dataset: Any) -> Targets:
+def targets_of(dataset: DatasetLike) -> Targets:
     """Return a dataset's targets. If it does not list them, read them from its items.
 
     Of a stream, only the first items are read.
@@ -90,7 +91,9 @@ class VectorTask(ImageModelTask):
     # Data
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str, names: Sequence[str] = ()) -> Any:
+    def build_dataset(
+        cls, cfg: CfgNode, spec: CfgNode, key: str, names: Sequence[str] = ()
+    ) -> DatasetLike:
         """Like `ImageTask.build_dataset`, with `names`, which an override must accept too.
 
         For validation and test data, `names` holds the model's target names, which help to read
@@ -99,15 +102,15 @@ class VectorTask(ImageModelTask):
         return build_dataset(cfg, spec, key, targets=cls.target_kind, names=names)
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
+    def join_datasets(cls, parts: list[Any]) -> DatasetLike:
         if all(isinstance(part, FilesWithVectors) for part in parts):
-            return super().join_datasets(with_one_table(parts))
+            return super().join_datasets([*with_one_table(parts)])
         if len({tuple(_names(part)) for part in parts}) > 1:
             raise UserError("The datasets of DATASETS.TRAIN must have the same `target_names`.")
         return join(parts)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         targets = targets_of(dataset)
         width = targets.table.shape[1]
         unnamed = ["target"] if width == 1 else [f"target_{column}" for column in range(width)]
@@ -129,10 +132,10 @@ class VectorTask(ImageModelTask):
         """Check the training targets, and return more entries for `info`."""
         raise NotImplementedError
 
-    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> DatasetLike:
         return self.build_dataset(self.cfg, spec, key, names=self.info["targets"])
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         self._try_examples(dataset)
         names = self.info["targets"]
         if isinstance(dataset, FilesWithVectors):
@@ -145,16 +148,16 @@ class VectorTask(ImageModelTask):
 
     # Training
 
-    def training_outputs(self, batch: Any) -> Tensor:
+    def training_outputs(self, batch: Batch) -> Tensor:
         return self.run_model(batch[0]).float()
 
-    def loss_targets(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def loss_targets(self, batch: LabelledImages) -> Tensor:
         """Return the floats (N, K) with which the loss compares the model's outputs."""
         return batch[1].float().reshape(len(batch[1]), -1)
 
     # Evaluation and prediction
 
-    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+    def inference(self, batch: tuple[Tensor, object]) -> Tensor:
         """Return the outputs (N, K), averaged over the views of `TEST.FLIP` and `TEST.SHIFT`."""
         views = self.view_outputs(batch[0])
         return torch.stack([weight * outputs.float() for weight, outputs in views]).sum(0)
@@ -164,7 +167,7 @@ class VectorTask(ImageModelTask):
         return dict(zip(self.info["targets"], outputs.tolist(), strict=True))
 
 
-def _names(dataset: Any) -> list[str]:
+def _names(dataset: DatasetLike) -> list[str]:
     index = index_of(dataset)
     return index.target_names or index.classes
 
@@ -190,7 +193,7 @@ class RegressionTask(VectorTask):
             self.register_buffer(name, torch.tensor(self.info[name]), persistent=False)
 
     @classmethod
-    def split_strata(cls, dataset: Any) -> np.ndarray:
+    def split_strata(cls, dataset: DatasetLike) -> np.ndarray:
         """Return the decile of the first target in which each sample lies."""
         table, rows = targets_of(dataset)
         values = table[rows, 0]
@@ -210,14 +213,14 @@ class RegressionTask(VectorTask):
                 )
         return {"target_mean": means, "target_std": spreads}
 
-    def loss_targets(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def loss_targets(self, batch: LabelledImages) -> Tensor:
         return (super().loss_targets(batch) - self.target_mean) / self.target_std
 
-    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+    def inference(self, batch: tuple[Tensor, object]) -> Tensor:
         """Return the predicted numbers (N, K), in the data's own units."""
         return super().inference(batch) * self.target_std + self.target_mean
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return ["numbers"]
 
     def predict(self, images: Tensor) -> Tensor:
@@ -227,7 +230,7 @@ class RegressionTask(VectorTask):
     def write_predictions(self, request: PredictionRequest) -> None:
         names = self.info["targets"]
 
-        def describe(row: Sequence[Any]) -> str:
+        def describe(row: Sequence[object]) -> str:
             return f"{row[0]}  " + ", ".join(map("{} {:.7g}".format, names, row[1:]))
 
         rows = ([path, *row.numpy()] for path, row in predict_files(self, request))
@@ -247,7 +250,7 @@ class MultilabelTask(VectorTask):
     usual_loss = "binary_cross_entropy"
 
     @classmethod
-    def split_strata(cls, dataset: Any) -> np.ndarray:
+    def split_strata(cls, dataset: DatasetLike) -> np.ndarray:
         """Return each sample's rarest label, so that both sides of a split get the rare labels."""
         targets = targets_of(dataset)
         rarest_first = np.argsort(_counts(targets), kind="stable")
@@ -272,7 +275,7 @@ class MultilabelTask(VectorTask):
             )
         return {"classes": names}
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return ["multilabel"]
 
     def predict(self, images: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class Finding(NamedTuple):
         return "\n      ".join(lines + [f"advice: {line}" for line in self.advice])
 
 
-def check_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> None:
+def check_config(config_file: StrPath, overrides: Sequence[object] = ()) -> None:
     """Run the checks of `toolkit check` from a test.
 
     The checks make short runs in a temporary folder. Those runs are separate processes, so the

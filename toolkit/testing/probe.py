@@ -15,15 +15,13 @@ from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, TypeVar
-
-from torch.utils.data import Dataset
+from typing import TypeVar
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, TrainLoader
+from toolkit.data import BatchPlan, DatasetLike, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, launch
 from toolkit.engine.step.proof import CHECKED, SplitError
-from toolkit.utils import Results, UserError, comm, device, digest
+from toolkit.utils import Results, State, UserError, comm, device, digest
 from toolkit.utils.errors import describe_failure
 
 from .compare import plain_attributes
@@ -121,14 +119,14 @@ class _Training(HookBase):
 class _ShortEpochs(DefaultTrainer):
     """A trainer with tiny epochs, so that a few steps call every method of a hook."""
 
-    def build_train_loader(self, dataset: Dataset, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         loader = super().build_train_loader(dataset, plan)
         if loader.steps_per_epoch:
             loader.steps_per_epoch = min(loader.steps_per_epoch, _STEPS_PER_EPOCH)
         return loader
 
 
-def train(load: Load, stop_after: int = 0) -> dict[str, Any]:
+def train(load: Load, stop_after: int = 0) -> State:
     """Train or resume, and send SIGTERM after `stop_after` steps.
 
     Returns:
@@ -191,7 +189,7 @@ def audit(load: Load) -> dict[str, str]:
     return hook.found
 
 
-def train_on_stand_in(load: Load) -> dict[str, Any]:
+def train_on_stand_in(load: Load) -> State:
     """Train and evaluate on the stand-in device.
 
     Returns:

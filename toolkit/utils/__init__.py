@@ -5,7 +5,7 @@ quick. The submodules `comm`, `device`, `events`, `file_io`, `pictures`, `seedin
 public too.
 """
 
-from .aliases import Datasets, Info, Metrics, Results, Settings, Size, State, StrPath
+from .aliases import Batch, CheckpointState, Info, Metrics, Results, Settings, Size, State, StrPath
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .csv_text import csv_row
 from .digests import cached, digest, file_digest
@@ -18,7 +18,8 @@ from .sample_request import SampleRequest
 
 __all__ = [
     "ArgumentParser",
-    "Datasets",
+    "Batch",
+    "CheckpointState",
     "Info",
     "Metrics",
     "PredictionRequest",

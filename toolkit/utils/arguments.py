@@ -179,7 +179,7 @@ def image_size(text: str) -> Size:
     return sides[0], sides[-1]
 
 
-def default_argument_parser(**kwargs: Any) -> ArgumentParser:
+def default_argument_parser(**kwargs: object) -> ArgumentParser:
     """Make the parser of `toolkit train`, for a script to use or to extend.
 
     Args:

@@ -4,13 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Iterable
-from typing import Any
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
-def csv_row(cells: Iterable[Any]) -> str:
+def csv_row(cells: Iterable[object]) -> str:
     """Format one line of CSV.
 
     Args:
@@ -26,6 +25,6 @@ def csv_row(cells: Iterable[Any]) -> str:
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def _defused(cell: object) -> Any:
+def _defused(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

@@ -141,7 +141,7 @@ def summarize(error: BaseException) -> str:
     return credentials.hide(f"{type(error).__name__}: {error}")[:1000]
 
 
-def exit_status(command: Callable[..., Any], *args: Any) -> int:
+def exit_status(command: Callable[..., object], *args: object) -> int:
     """Run a command's function, and turn any error into a message and an exit status.
 
     Use it at a command's entry point: `sys.exit(exit_status(main))`.

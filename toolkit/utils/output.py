@@ -6,7 +6,7 @@ import os
 import select
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 
@@ -72,3 +72,19 @@ def printable(text: str) -> str:
 def tell(text: str) -> None:
     """Write a line to standard error, and ignore a failure to write it."""
     print(f"{text}\n", end="", file=_Tolerant(sys.stderr), flush=True)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the progress bars and warnings of transformers and diffusers inside the block."""
+    # Their advice does not apply to our users.
+    with ExitStack() as restore:
+        for library in ("transformers", "diffusers"):
+            if library in sys.modules:
+                logging = sys.modules[library].utils.logging
+                restore.callback(logging.set_verbosity, logging.get_verbosity())
+                if logging.is_progress_bar_enabled():
+                    restore.callback(logging.enable_progress_bar)
+                logging.set_verbosity_error()
+                logging.disable_progress_bar()
+        yield

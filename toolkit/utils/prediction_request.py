@@ -94,7 +94,7 @@ class PredictionRequest:
     def write_rows(
         self,
         columns: Sequence[str],
-        rows: Iterable[Sequence[Any]],
+        rows: Iterable[Sequence[object]],
         describe: Callable[[Sequence[Any]], str],
     ) -> None:
         """Write predictions as CSV to `output`, or print them as readable lines if that is None.

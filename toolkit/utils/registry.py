@@ -12,6 +12,9 @@ from .errors import UserError, did_you_mean
 
 T = TypeVar("T")
 
+Factory = Callable[..., Any]
+"""A class or a function that builds a component."""
+
 
 class Registry(FvcoreRegistry):
     """A table of the classes or functions that a config can choose by name. Names ignore case.
@@ -48,7 +51,7 @@ class Registry(FvcoreRegistry):
         self._fallback = fallback
         self.others = others
         self.called_with = called_with
-        self.families: dict[str, Callable[..., Any]] = {}
+        self.families: dict[str, Factory] = {}
         Registry.instances.append(self)
 
     @overload
@@ -86,7 +89,7 @@ class Registry(FvcoreRegistry):
         self._obj_map[name] = obj
         return obj
 
-    def register_family(self, prefix: str, factory: Callable[..., Any]) -> None:
+    def register_family(self, prefix: str, factory: Factory) -> None:
         """Register one factory for all names of the form `prefix/REST`, such as `timm/resnet18`.
 
         Args:

@@ -74,7 +74,7 @@ def step_on_cpu(optimizer: torch.optim.Optimizer) -> None:
                 kernel(*lists, beta1=beta1, beta2=beta2, **options)
 
 
-def collating(kinds: Sequence[type], function: Callable[..., Any]) -> Callable[[Any], Any]:
+def collating(kinds: Sequence[type], function: Callable[..., object]) -> Callable[[Any], Any]:
     """Return `default_collate`, with `function` for the values of these types."""
     functions = collate.default_collate_fn_map | dict.fromkeys(kinds, function)
     return partial(collate.collate, collate_fn_map=functions)
@@ -143,7 +143,7 @@ def stop_loader_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-def worker_info_as(info: Any) -> AbstractContextManager[None]:
+def worker_info_as(info: object) -> AbstractContextManager[None]:
     """Make `get_worker_info()` return `info`, which may be None, within the block."""
     return temporarily(worker, _worker_info=info)
 
@@ -175,10 +175,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: Settings) -> Any:
+    def intercept(self, operator: object, args: tuple[object, ...], kwargs: Settings) -> Any:
         raise NotImplementedError
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return self.intercept(func, args, kwargs or {})
 
 
@@ -335,7 +337,7 @@ class WatchedTensor(Tensor):
                 self.__class__ = Tensor  # type: ignore[assignment]
         return object.__getattribute__(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "data":
             self.on_access()
         super().__setattr__(name, value)
@@ -364,7 +366,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def has_kernel(operator_name: str, *dispatch_keys: str) -> bool:
-    has: Any = torch._C._dispatch_has_kernel_for_dispatch_key
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
     return any(has(operator_name, key) for key in dispatch_keys)
 
 
@@ -378,7 +380,7 @@ def call_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
-def below_backend_autocast() -> AbstractContextManager[Any]:
+def below_backend_autocast() -> AbstractContextManager[object]:
     key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
 
@@ -389,5 +391,5 @@ def empty_backend_tensor(dtype: torch.dtype) -> Tensor:
 
 def alias_storage(storage: torch.UntypedStorage, device: torch.device) -> Any:
     """Return a storage that reports `device`, but borrows the memory of `storage`."""
-    alias: Any = torch._C._construct_storage_from_data_pointer
+    alias = torch._C._construct_storage_from_data_pointer
     return alias(storage.data_ptr(), device, storage.nbytes())

@@ -11,7 +11,7 @@ from torch import Tensor
 TARGET_KEYS = ("targets", "labels", "target", "label")
 
 
-def target_key(batch: Mapping[str, Any]) -> str | None:
+def target_key(batch: Mapping[str, object]) -> str | None:
     """Return the key under which a batch or a sample holds its targets, or None."""
     return next((key for key in TARGET_KEYS if key in batch), None)
 

@@ -3,7 +3,13 @@
 from dev.benchmarks.trial import Clock, Trial
 from dev.benchmarks.workloads import JPEG_BATCH
 from toolkit.config import get_cfg
-from toolkit.data import BatchPlan, build_augmentations, build_dataset, describe_images
+from toolkit.data import (
+    BatchPlan,
+    build_augmentations,
+    build_dataset,
+    describe_images,
+    is_map_dataset,
+)
 from toolkit.data.images.batching import BatchMaker
 from toolkit.data.images.loader import ImageLoader
 from toolkit.data.images.transforms.pipeline import Pipeline
@@ -16,6 +22,7 @@ def train(trial: Trial) -> None:
     cfg.INPUT.AUGMENTATIONS = ["random_resized_crop", "horizontal_flip"]
     default_setup(cfg)
     dataset = build_dataset(cfg, cfg.DATASETS.TRAIN[0], "DATASETS.TRAIN")
+    assert is_map_dataset(dataset)
     spec = describe_images(cfg, dataset, {"mean": 0.5, "std": 0.5})
     plan, clock = BatchPlan(JPEG_BATCH, num_workers=trial.workers), Clock(trial)
     pipeline = Pipeline(build_augmentations(cfg, spec), spec, normalize=False)

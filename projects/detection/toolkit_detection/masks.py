@@ -22,7 +22,7 @@ def library() -> ModuleType:
     return require("pycocotools.mask", extra="detection")
 
 
-def encode(mask: Any, size: Sequence[int] = (), scale: Sequence[int] = (1, 1)) -> Rle:
+def encode(mask: object, size: Sequence[int] = (), scale: Sequence[int] = (1, 1)) -> Rle:
     """Convert pixels (H, W), polygons, or either form of RLE to the compact form.
 
     Polygons need their image's `size` (H, W). Their y and x are multiplied by `scale`.
@@ -54,7 +54,7 @@ def paste(votes: Sequence[tuple[Tensor, Tensor]], size: Sequence[int]) -> Rle:
     left, top = boxes[:, :2].amin(0).clamp(0).int().tolist()
     right, bottom = boxes[:, 2:].amax(0).ceil().int().tolist()
     rows, columns = torch.arange(size[0])[top:bottom], torch.arange(size[1])[left:right]
-    total: Any = sum(
+    total = sum(
         _bilinear(rows, box[1::2], len(grid)) @ grid @ _bilinear(columns, box[::2], len(grid.T)).T
         for grid, box in votes
     )

@@ -13,6 +13,7 @@ from toolkit.config import CfgNode
 from toolkit.data import (
     DATASET_REGISTRY,
     BatchPlan,
+    DatasetLike,
     ImageSpec,
     MapLoader,
     TrainLoader,
@@ -22,6 +23,7 @@ from toolkit.data import (
     index_of,
 )
 from toolkit.engine import HookBase
+from toolkit.evaluation import EvaluatorSpecs
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
 from toolkit.utils import Info, PredictionRequest, State, UserError, pictures
@@ -132,7 +134,7 @@ class DetectionTask(Task):
     # Data
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         if spec.NAME not in DATASET_REGISTRY and os.path.exists(spec.NAME):
             raise UserError(
                 f"{key}: a path does not say how {spec.NAME} is labelled. Name coco_json, "
@@ -149,8 +151,8 @@ class DetectionTask(Task):
         return dataset
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
-        joined = super().join_datasets(parts)
+    def join_datasets(cls, parts: list[DatasetLike]) -> DatasetLike:
+        joined: Any = super().join_datasets(parts)
         indexes = [index_of(part) for part in parts]
         tables = [index.fact("category_ids", {}) for index in indexes]
         pairs = {pair for table in tables for pair in table.items()}
@@ -162,7 +164,7 @@ class DetectionTask(Task):
             joined.keypoint_names = []
         return joined
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         index = index_of(dataset)
         learns = self.learns or ()
         label_sets = index.column("label_sets")
@@ -183,7 +185,7 @@ class DetectionTask(Task):
         return align(dataset, self.classes, key, keep_unknown=used <= set(self.classes))
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Collect the facts about the training data that checkpoints store.
 
         Args:
@@ -208,7 +210,7 @@ class DetectionTask(Task):
             **{name: spec[name] for name in _DECODING if name in spec},
         }
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         dataset = self.checked(dataset, _TRAIN)
         augment = Augmentations(self.cfg, self.flip_order)
         samples = TrainingSamples(
@@ -216,7 +218,7 @@ class DetectionTask(Task):
         )
         return MapLoader(samples, plan, self.build_sampler(dataset))
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+    def build_eval_loader(self, dataset: DatasetLike, plan: BatchPlan) -> Iterable[Batch]:
         samples = EvaluationSamples(
             dataset, self.spec, len(self.classes), self.test_limits, "The evaluation data"
         )
@@ -244,7 +246,7 @@ class DetectionTask(Task):
         return [SharedPadding()]
 
     def phases(self) -> list[Phase]:
-        count: Any = getattr(self.model, "count", None)
+        count = getattr(self.model, "count", None)
         return [Phase("train", self.loss, count=count and (lambda batch: count(batch[1])))]
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
@@ -292,7 +294,7 @@ class DetectionTask(Task):
 
     # Inference
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return ["coco"]
 
     def inference(self, batch: Batch) -> list[Objects]:
@@ -310,7 +312,7 @@ class DetectionTask(Task):
         ]
 
     @torch.no_grad()
-    def detect(self, image: Any) -> Objects:
+    def detect(self, image: object) -> Objects:
         """Find the objects in one image. The task must be in eval mode, as `load_task` returns it.
 
         Args:

@@ -1,13 +1,14 @@
 """The preconditioning and loss of Karras et al. (2022), around any network."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode, build_component
 from toolkit.modeling import MODEL_REGISTRY
+from toolkit.utils import Settings
 
 from .condition import NO_CONDITION, Condition
 
@@ -133,7 +134,7 @@ class Denoiser(nn.Module):
         return skipped, level * data * scale, self.network(scale * x, sigma, condition).to(x.dtype)
 
 
-def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:
+def build_denoiser(cfg: CfgNode, blueprint: Settings) -> Denoiser:
     """Build an untrained denoiser from a blueprint, such as `DiffusionTask.blueprint`.
 
     Args:

@@ -10,13 +10,21 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, align, holds_out, image_eval_batches, index_of
+from toolkit.data import (
+    BatchPlan,
+    DatasetLike,
+    Datasets,
+    MapDataset,
+    align,
+    holds_out,
+    image_eval_batches,
+    index_of,
+)
 from toolkit.engine import HookBase
-from toolkit.evaluation import collect_metrics
+from toolkit.evaluation import EvaluatorSpecs, collect_metrics
 from toolkit.tasks import ImageTask
 from toolkit.utils import (
     ArgumentParser,
-    Datasets,
     Info,
     Results,
     SampleRequest,
@@ -94,11 +102,11 @@ class GenerativeTask(ImageTask):
         """The device that the task's parameters are on."""
         return device_of(self)
 
-    def example_inputs(self) -> tuple[Any, ...] | None:
+    def example_inputs(self) -> tuple[object, ...] | None:
         """Return None, because a generator's inputs are not just an image."""
         return None
 
-    def input_images(self, batch: Any) -> Tensor | None:
+    def input_images(self, batch: object) -> Tensor | None:
         """Return None. A subclass can return the images of `batch` instead, for TensorBoard."""
         return None
 
@@ -108,7 +116,7 @@ class GenerativeTask(ImageTask):
 
     # Sampling
 
-    def examples(self, indices: range, dataset: Any) -> Batch:
+    def examples(self, indices: range, dataset: MapDataset) -> Batch:
         """Return the items at `indices` in a fixed shuffle of `dataset`. Indices wrap around."""
         order = _shuffled(len(dataset))
         return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
@@ -119,7 +127,7 @@ class GenerativeTask(ImageTask):
         indices: range,
         seed: int,
         batch_size: int,
-        dataset: Any = None,
+        dataset: MapDataset | None = None,
         given: Batch | None = None,
         process: Callable[[Batch, Tensor], None] | None = None,
         kept: int = 100,
@@ -231,12 +239,12 @@ class GenerativeTask(ImageTask):
         if split == "TEST" and not datasets and statistics:
             if self.reads - {"label"}:
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
-            datasets = {Path(statistics).stem: None}
+            datasets = {Path(statistics).stem: None}  # type: ignore[dict-item]
         if datasets and not self.cfg.TEST.EVALUATORS:
             self.default_evaluators()  # A mistake in the FID keys should show before training.
         return datasets
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Return `dataset` with its labels renumbered to match the task's classes.
 
         Raises:
@@ -253,7 +261,7 @@ class GenerativeTask(ImageTask):
         return align(dataset, self.classes, key)
 
     def evaluate(
-        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: dict[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Draw `SAMPLING.EVAL_COUNT` samples for each dataset, and score them.
 
@@ -281,7 +289,7 @@ class GenerativeTask(ImageTask):
             results[name] = collect_metrics(evaluators)
         return results
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the evaluator of FID and KID, as the `FID` keys describe it."""
         return [self._fid]
 

@@ -10,13 +10,21 @@ import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, MapLoader, TrainLoader, describe_images, index_of
+from toolkit.data import (
+    BatchPlan,
+    DatasetLike,
+    Datasets,
+    LabelledImages,
+    MapLoader,
+    TrainLoader,
+    describe_images,
+    index_of,
+)
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
 from toolkit.utils import (
     ArgumentParser,
-    Datasets,
     Info,
     Results,
     SampleRequest,
@@ -146,7 +154,7 @@ class DiffusionTask(GenerativeTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Return the images' size, channels and decoding, `sigma_data`, and any classes.
 
         Raises:
@@ -175,14 +183,14 @@ class DiffusionTask(GenerativeTask):
                 )
         return info
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Also raise a UserError if `dataset` lacks source images that the model needs."""
         is_paired = self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired"
         if is_paired and not index_of(dataset).fact("source"):
             raise UserError(f"{key} has no source images to condition on. Use paired_images.")
         return super().checked(dataset, key)
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         """Return the training loader, whose batches are a `Batch` if they need captions or sources.
 
         Raises:
@@ -205,7 +213,7 @@ class DiffusionTask(GenerativeTask):
         """Return the training phase, which refuses accumulation if `PAIR_NOISE` is set."""
         return [Phase("train", self.loss, splittable=not self.cfg.DIFFUSION.PAIR_NOISE)]
 
-    def loss(self, batch: Batch | tuple[Tensor, Tensor]) -> Tensor:
+    def loss(self, batch: Batch | LabelledImages) -> Tensor:
         """Return the mean denoising loss of a `Batch`, or of `(images, labels)`.
 
         The images are (B, C, H, W) in [-1, 1].
@@ -318,7 +326,7 @@ class DiffusionTask(GenerativeTask):
         return super().build_eval_datasets(split)
 
     def evaluate(
-        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: dict[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set.
 

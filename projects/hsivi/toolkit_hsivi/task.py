@@ -1,18 +1,18 @@
 """The `hsivi` task, which trains a few-step sampler from a teacher and without data."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode, build_component
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, DatasetLike, Datasets
 from toolkit.engine import load_task
 from toolkit.modeling import pretrained_weights_wanted
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
-from toolkit.utils import Datasets, Info, Results, UserError
+from toolkit.utils import Info, Results, UserError
 from toolkit_diffusion import Batch, GenerativeTask, Noise, add_config
 
 from .hierarchy import Hierarchy, time_grid
@@ -70,7 +70,7 @@ class HsiviTask(GenerativeTask):
             self._warm_start(keys.WARM_START)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Return the teacher's sample shape, classes and blueprint, since there is no dataset.
 
         Raises:

@@ -38,7 +38,9 @@ class UNetTeacher(Teacher):
                 module.heads, module.scale = heads, (module.to_q.out_features // heads) ** -0.5
         scheduler = diffusers.DDPMScheduler.from_config(blueprint["scheduler"])
         size = unet.config.sample_size
-        shape = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
+        if isinstance(size, int):
+            size = size, size
+        shape = unet.config.in_channels, *size
         classes = map(str, range(unet.config.num_class_embeds or 0))
         super().__init__(scheduler.alphas_cumprod, shape, classes)
         self.unet = unet

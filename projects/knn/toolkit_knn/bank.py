@@ -1,7 +1,7 @@
 """The feature bank: the training images' features and labels, among which neighbours vote."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +48,7 @@ class FeatureBank(nn.Module):
         self.num_classes = num_classes
         self.center = center
         self.similarity = similarity
-        self.notes: dict[str, Any] = {}
+        self.notes: State = {}
         for name in _TENSORS:
             self.register_buffer(name, torch.empty(0), persistent=False)
 

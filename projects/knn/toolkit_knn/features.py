@@ -9,7 +9,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, index_of
+from toolkit.data import (
+    BatchPlan,
+    DatasetLike,
+    ImageFiles,
+    ImageSpec,
+    LabelledImages,
+    MapDataset,
+    ResidentImages,
+    index_of,
+)
 from toolkit.modeling import evaluation_mode, forward_features, get_head
 from toolkit.utils import UserError, cached, comm, digest, seeding
 
@@ -33,7 +42,7 @@ class Extractor:
     model: nn.Module
     spec: ImageSpec
     pool: Literal["avg", "max"]
-    batches: Callable[[Any, BatchPlan], Iterable[tuple[Tensor, Tensor]]]
+    batches: Callable[[DatasetLike, BatchPlan], Iterable[LabelledImages]]
     folder: Path | None = None
     tries_channels_last: bool = False
 
@@ -52,7 +61,7 @@ class Extractor:
         state = self.model.state_dict(keep_vars=True).values()
         return digest(self.spec, self.pool, *(value for value in state if id(value) not in head))
 
-    def key(self, dataset: Any, plan: BatchPlan) -> str:
+    def key(self, dataset: MapDataset, plan: BatchPlan) -> str:
         """Return a digest of everything that the features of `dataset` depend on."""
         count = min(len(dataset), plan.max_test_samples or len(dataset))
         part = (id(dataset), count)
@@ -63,7 +72,7 @@ class Extractor:
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         return comm.broadcast(digest(self.backbone_digest(), data, count, str(precision)))
 
-    def __call__(self, dataset: Any, plan: BatchPlan) -> Extracted:
+    def __call__(self, dataset: MapDataset, plan: BatchPlan) -> Extracted:
         """Return the features of the samples that `plan` evaluates. Every rank gets them all."""
 
         def compute() -> dict[str, Tensor]:

@@ -1,13 +1,13 @@
 """The reports of the final evaluation: the tuning table, the neighbours and the features."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, MapDataset
 from toolkit.utils import comm, file_io, pictures, seeding
 
 from .features import unlimited
@@ -26,7 +26,7 @@ def write_tuning(path: Path, table: Tensor) -> None:
         np.savetxt(file, table, "%d,%g,%g,%.6f", header="k,temperature,mix,accuracy", comments="")
 
 
-def write_reports(task: "KnnTask", dataset: Any, plan: BatchPlan, folder: Path) -> None:
+def write_reports(task: "KnnTask", dataset: MapDataset, plan: BatchPlan, folder: Path) -> None:
     """Write `neighbours.png`, and `features.npz` if it is wanted. Every rank must call this."""
     scored = task.extract(dataset, plan)
     classes = task.info["classes"]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.data import ImageSpec, ResidentImages
+from toolkit.data import DatasetLike, Datasets, ImageSpec, ResidentImages
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, write_top_classes
-from toolkit.utils import Datasets, Info, PredictionRequest, Settings, Size, UserError, file_io
+from toolkit.utils import Info, PredictionRequest, Settings, Size, UserError, file_io
 
 from .task import KnnTask
 
@@ -110,20 +110,20 @@ class StoredFeaturesTask(KnnTask):
         return {}
 
     @classmethod
-    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         if spec.ARGS:
             raise UserError(f"{key}: {spec.NAME} is a file of features, which takes no ARGS.")
         return FeatureFile(spec.NAME).dataset(key.removeprefix("DATASETS.").lower())
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
+    def join_datasets(cls, parts: list[Any]) -> DatasetLike:
         widths = {part.images.shape[1] for part in parts}
         if len(widths) > 1:
             raise UserError(f"DATASETS.TRAIN mixes features of the sizes {sorted(widths)}.")
         return super().join_datasets(parts)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> Info:  # type: ignore[override]
         classes = dataset.classes
         if len(classes) < 2:
             raise UserError(f"DATASETS.TRAIN has only the class {classes[0]!r}. It needs two.")
@@ -143,7 +143,7 @@ class StoredFeaturesTask(KnnTask):
                     datasets[name] = self.checked(file.dataset("test"), f"X_test of {file.path}")
         return datasets
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: ResidentImages, key: str) -> DatasetLike:  # type: ignore[override]
         self._check_width(dataset.images.shape[1], key)
         return super().checked(dataset, key)
 

@@ -16,19 +16,22 @@ from toolkit.config import CfgNode
 from toolkit.data import (
     BatchMix,
     BatchPlan,
+    DatasetLike,
+    Datasets,
+    MapDataset,
     MapLoader,
     TrainLoader,
     building_data,
     index_of,
+    is_map_dataset,
     select,
 )
 from toolkit.engine import HookBase
-from toolkit.evaluation import collect_metrics
+from toolkit.evaluation import Evaluator, collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Phase
 from toolkit.utils import (
-    Datasets,
     Info,
     Metrics,
     Results,
@@ -112,14 +115,14 @@ class KnnTask(ClassificationTask):
     # Data
 
     @classmethod
-    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         """Return one entry of `DATASETS.*` in full, before `KNN.PER_CLASS` is applied."""
         if spec.NAME.lower().endswith(".npz"):
             raise UserError(f"{key}: for stored features, use the recipe knn/features.")
         return super().build_dataset(cfg, spec, key)
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         """Return one entry of `DATASETS.*`, with training data cut down to `KNN.PER_CLASS`.
 
         For a given `DATASETS.SPLIT_SEED`, a larger count keeps a superset of the images.
@@ -128,7 +131,7 @@ class KnnTask(ClassificationTask):
             UserError: If the dataset is a stream, or is to be cut down and lists no labels.
         """
         dataset = cls.read_dataset(cfg, spec, key)
-        if index_of(dataset).size is None:
+        if not is_map_dataset(dataset):
             raise UserError(
                 f"{key}: the knn task finds images by index, so it cannot use a stream."
             )
@@ -166,7 +169,7 @@ class KnnTask(ClassificationTask):
         with building_data(self.cfg, "VAL"):
             return list(self.build_eval_datasets("VAL").values())
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         """Return the loader that suits `KNN.TRAIN_TYPE`.
 
         Raises:
@@ -297,7 +300,10 @@ class KnnTask(ClassificationTask):
         return True
 
     def evaluate(
-        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
+        self,
+        datasets: dict[str, MapDataset],  # type: ignore[override]
+        plan: BatchPlan,
+        output_dir: Path | None = None,
     ) -> Results:
         """Score the joint prediction, after refreshing the bank if there is training data.
 
@@ -324,7 +330,7 @@ class KnnTask(ClassificationTask):
             write_tuning(output_dir / "tuning.csv", self.bank.notes["table"])
         return results
 
-    def _score(self, features: Extracted, evaluators: list[Any]) -> Metrics:
+    def _score(self, features: Extracted, evaluators: list[Evaluator]) -> Metrics:
         k, temperature, _ = self.bank.notes["alone"]
         joint = self.bank.notes["joint"]
         for evaluator in evaluators:
@@ -353,7 +359,7 @@ class KnnTask(ClassificationTask):
         is_own = metric in ("knn_accuracy", "classifier_accuracy")
         return False if is_own else super().lower_is_better(metric)
 
-    def inference(self, batch: Sequence[Tensor]) -> Tensor:
+    def inference(self, batch: tuple[Tensor, object]) -> Tensor:
         """Return the log-probabilities (N, classes) of the joint prediction.
 
         Raises:

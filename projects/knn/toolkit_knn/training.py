@@ -1,9 +1,8 @@
 """The loaders and the hook with which the `knn` task trains."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from toolkit.data import Chunk, MapLoader, TrainLoader
+from toolkit.data import Chunk, MapLoader, Steps, TrainLoader
 from toolkit.engine import HookBase
 
 from .features import unlimited
@@ -24,7 +23,7 @@ class LoaderWithIds(TrainLoader):
         self.loader = loader
         self.steps_per_epoch = loader.steps_per_epoch
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         steps = zip(self.loader.steps(start), self.loader.step_indices(start), strict=True)
         for chunks, step in steps:
             ids = step.indices.to(self.plan.device, non_blocking=True)

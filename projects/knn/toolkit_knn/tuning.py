@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from toolkit.utils import State
 
 from .bank import FeatureBank
 from .search import QUERY_CHUNK, over_rows
@@ -26,9 +27,7 @@ def candidate_ks(wanted: Sequence[int], size: int, num_classes: int) -> list[int
     return sorted({min(k, size) for k in wanted})
 
 
-def tune(
-    bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, grid: Grid
-) -> dict[str, Any]:
+def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, grid: Grid) -> State:
     """Score every setting on the held-out samples, with a single search. Every rank passes all.
 
     The most accurate setting wins. Ties go to the more accurate kNN, and then to the lower Brier

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from toolkit.config import CfgNode
 from toolkit.data import SAMPLER_REGISTRY
 from toolkit.engine import HookBase
+from toolkit.evaluation import EvaluatorSpecs
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode
 from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut
 from toolkit.utils import (
@@ -98,7 +99,7 @@ class CausalLanguageTask(TextTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: NextTokens) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: NextTokens) -> Info:  # type: ignore[override]
         """Add `chat`, whether the data are conversations, and an `hf/` model's `generation`."""
         info = super().describe(cfg, dataset)
         info["chat"] = dataset.is_chat
@@ -127,7 +128,7 @@ class CausalLanguageTask(TextTask):
             texts.append(_printable(shown))
         return texts
 
-    def build_sampler(self, dataset: Any) -> Any:
+    def build_sampler(self, dataset: NextTokens) -> Any:  # type: ignore[override]
         """Return the configured sampler. Packed text is shuffled in place of being `grouped`."""
         if self.cfg.DATALOADER.SAMPLER.NAME.lower() == "grouped" and dataset.is_sequence:
             # Packed windows all have the same length, so there is nothing to group by.
@@ -176,11 +177,11 @@ class CausalLanguageTask(TextTask):
         """Return the logits (N, L, V) of the token that follows each position."""
         return self.batch_logits(batch)
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the evaluator that reports `loss` and `perplexity`."""
         return [Perplexity()]
 
-    def hooks(self) -> list[Any]:
+    def hooks(self) -> list[HookBase]:
         """Return the hook that logs sample continuations every `TEXT.SAMPLE.PERIOD`."""
         return [LogSamples(self)]
 
@@ -195,7 +196,9 @@ class CausalLanguageTask(TextTask):
             ends.append(self.encoding.template.end)
         return [token for token in dict.fromkeys(ends) if token is not None]
 
-    def complete(self, prompt: Turns, seed: int = 0, tools: object = None, **drawing: Any) -> str:
+    def complete(
+        self, prompt: Turns, seed: int = 0, tools: object = None, **drawing: object
+    ) -> str:
         """Generate a continuation of `prompt`, or an answer to it. The task must be in eval mode.
 
         Args:
@@ -228,7 +231,9 @@ class CausalLanguageTask(TextTask):
             return Prompt(tokenizer.missing_prefix(bare) + bare.tolist(), " ")
         return Prompt(tokenizer.missing_prefix(tokens) + tokens.tolist())
 
-    def continue_all(self, prompts: Sequence[Prompt], seed: int = 0, **drawing: Any) -> list[str]:
+    def continue_all(
+        self, prompts: Sequence[Prompt], seed: int = 0, **drawing: object
+    ) -> list[str]:
         """Like `complete`, for several results of `prompt_of`."""
         context = self.encoding.max_length
         decode = self.tokenizer.decode
@@ -246,7 +251,7 @@ class CausalLanguageTask(TextTask):
             for prompt, opening, new in zip(prompts, openings, endings, strict=True)
         ]
 
-    def with_continuation(self, prompt: str, seed: int, **drawing: Any) -> str:
+    def with_continuation(self, prompt: str, seed: int, **drawing: object) -> str:
         """Return `prompt` followed by `complete(prompt)`. An answer starts on a new line."""
         gap = "\n" if self.is_chat else ""
         return prompt + gap + self.complete(prompt, seed, **drawing)

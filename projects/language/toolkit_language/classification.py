@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode, Positive
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, DatasetLike
+from toolkit.evaluation import Evaluator, EvaluatorSpecs
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, SupervisedTask, write_top_classes
@@ -77,7 +77,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: LabelledTexts) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: LabelledTexts) -> Info:  # type: ignore[override]
         """Return facts about the training data, including `classes` and `class_counts`.
 
         Raises:
@@ -91,7 +91,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         counts = np.bincount(dataset.labels, minlength=len(dataset.classes)).tolist()
         return super().describe(cfg, dataset) | {"class_counts": counts, "pairs": dataset.has_pairs}
 
-    def build_eval_loader(self, dataset: LabelledTexts, plan: BatchPlan) -> Iterable[Batch]:
+    def build_eval_loader(self, dataset: LabelledTexts, plan: BatchPlan) -> Iterable[Batch]:  # type: ignore[override]
         """Return batches 16 times the usual size, which `inference` sorts by length and splits.
 
         Sorting the whole dataset would also save padding, but reports need its original order.
@@ -133,13 +133,13 @@ class TextClassificationTask(TextTask, SupervisedTask):
             parts.append(self.batch_logits(part))
         return torch.cat(parts)[order.argsort()]
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the `classification` evaluator."""
         return ["classification"]
 
     def build_evaluators(
-        self, name: str, dataset: LabelledTexts, output_dir: Path | None
-    ) -> list[Any]:
+        self, name: str, dataset: DatasetLike, output_dir: Path | None
+    ) -> list[Evaluator]:
         """Build the evaluators. The final evaluation adds one that writes `mistakes.csv`."""
         evaluators = super().build_evaluators(name, dataset, output_dir)
         if output_dir:

@@ -4,16 +4,15 @@ To try a preference method of your own, copy this file, change the name and `com
 copy to `PLUGINS`.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from toolkit.config import CfgNode
 from toolkit.tasks import TASK_REGISTRY
 from toolkit.utils import Info
 from toolkit_language.preference import PreferenceTask
+
+from .data.corpus import Batch
+from .preference import Values
 
 
 @TASK_REGISTRY.register("dpo")
@@ -30,7 +29,7 @@ class DirectPreferenceTask(PreferenceTask):
         super().__init__(cfg, info)
         self.beta = beta
 
-    def compare(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    def compare(self, batch: Batch) -> Values:
         """Return each pair's loss, the margin between its rewards, and whether that is positive."""
         chosen_before, rejected_before = self.log_probs(batch, reference=True)
         chosen, rejected = self.log_probs(batch)

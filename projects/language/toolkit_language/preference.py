@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from toolkit.evaluation import MeansEvaluator
+from toolkit.evaluation import EvaluatorSpecs, MeansEvaluator
 from toolkit.tasks import Phase
 from toolkit.utils import UserError, events
 
@@ -82,6 +82,6 @@ class PreferenceTask(CausalLanguageTask):
         """Return `compare(batch)`."""
         return self.compare(batch)
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the evaluator that averages the values of `compare`."""
         return [MeansEvaluator()]

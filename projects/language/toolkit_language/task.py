@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
+from toolkit.data import DATASET_REGISTRY, BatchPlan, DatasetLike, Datasets, TrainLoader
 from toolkit.tasks import Task
-from toolkit.utils import Datasets, Info, PredictionRequest, Registry, UserError
+from toolkit.utils import Info, PredictionRequest, Registry, UserError
 from toolkit.utils.tables import Table
 
 from .data.columns import Input, read_inputs, text_columns
@@ -47,7 +47,7 @@ class TextTask(Task):
         self.tokenizer = self.encoding.tokenizer
         super().__init__(cfg, info)
 
-    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+    def build(self, registry: Registry, spec: object, key: str = "", /, **offered: object) -> Any:
         """Build a component, and offer it more than the usual facts.
 
         They are `tokenizer`, `vocab_size`, `context` and `info`.
@@ -86,7 +86,7 @@ class TextTask(Task):
         return sources_of(given, spec.NAME)
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+    def build_train_dataset(cls, cfg: CfgNode) -> DatasetLike | None:
         """Choose the tokenizer and tokenize all of `DATASETS.TRAIN`. Return None if it is empty."""
         sources = []
         for spec in cfg.DATASETS.TRAIN:
@@ -98,7 +98,7 @@ class TextTask(Task):
         """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
         return {**super().describe(cfg, dataset), **dataset.encoding.info}
 
-    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> DatasetLike:
         """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
         sources = self.build_dataset(self.cfg, spec, key)
         return self.tokenized(sources, self.encoding, self.info)

@@ -45,7 +45,7 @@ class Scaling:
         whole = self.whole(source)
         return whole, self.checked_mask(mask, whole.size)
 
-    def checked_mask(self, mask: Any, size: tuple[int, ...]) -> Tensor:
+    def checked_mask(self, mask: object, size: tuple[int, ...]) -> Tensor:
         """Check the mask of an image of `size`, and return it as (1, H, W) of uint8 or int64."""
         mask = mask if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask))
         if mask.shape not in (size, (1, *size)) or mask.is_floating_point():

@@ -15,13 +15,14 @@ from toolkit.config import CfgNode
 from toolkit.data import (
     DATASET_REGISTRY,
     BatchPlan,
+    DatasetLike,
     ResidentImages,
     TrainLoader,
     build_image_loader,
     find_folder,
     index_of,
 )
-from toolkit.evaluation import predictions_of
+from toolkit.evaluation import Evaluator, EvaluatorSpecs, predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
 from toolkit.utils import Info, PredictionRequest, UserError, pictures
 from toolkit.utils.device import device_of
@@ -89,7 +90,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
     # Data
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> DatasetLike:
         """Build one entry of `DATASETS`, in which a folder's path stands for `mask_folders`.
 
         Raises:
@@ -105,7 +106,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return dataset
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Collect the facts about the training data that checkpoints store.
 
         Args:
@@ -122,7 +123,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         is_own = values != list(range(len(values))) and all(0 <= value < 2**16 for value in values)
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         if dataset is None or not self.scaling.scale:
             return super().build_train_loader(dataset, plan)
         if isinstance(dataset, IterableDataset):
@@ -134,12 +135,12 @@ class SegmentationTask(ImageTask, SupervisedTask):
 
     # Evaluation
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+    def build_eval_loader(self, dataset: DatasetLike, plan: BatchPlan) -> Iterable[Any]:
         if self.score == "centre" or self._has_the_models_size(dataset):
             return super().build_eval_loader(dataset, plan)
         return whole_batches(dataset, plan, self.scaling, self._windows(plan.test_batch_size))
 
-    def _has_the_models_size(self, dataset: Any) -> bool:
+    def _has_the_models_size(self, dataset: DatasetLike) -> bool:
         """Whether the standard, faster loader would deliver every pixel unchanged."""
         return (
             type(dataset) is ResidentImages
@@ -177,19 +178,21 @@ class SegmentationTask(ImageTask, SupervisedTask):
             )
         return logits
 
-    def inference(self, batch: Any) -> Any:
+    def inference(self, batch: object) -> Any:
         return batch.logits() if isinstance(batch, WholeBatch) else super().inference(batch)
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         return ["mean_iou"]
 
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+    def build_evaluators(
+        self, name: str, dataset: DatasetLike, output_dir: Path | None
+    ) -> list[Evaluator]:
         *configured, mean_loss = super().build_evaluators(name, dataset, output_dir)
         return [*configured, ImageCount(), mean_loss, Overlays(name, self.spec, output_dir)]
 
     # Prediction
 
-    def segment(self, image: Any) -> Tensor:
+    def segment(self, image: object) -> Tensor:
         """Predict the class of every pixel of one image, at the image's own size.
 
         Args:

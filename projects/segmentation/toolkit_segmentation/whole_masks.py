@@ -7,9 +7,8 @@ from itertools import groupby, islice
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from toolkit.data import BatchPlan, eval_batches
+from toolkit.data import BatchPlan, DatasetLike, eval_batches
 
 from .scaling import Scaling
 from .windows import MAX_LOGITS, Windows
@@ -29,7 +28,7 @@ class WholeBatch(tuple[Tensor, Tensor]):
 
 
 def whole_batches(
-    dataset: Dataset, plan: BatchPlan, scaling: Scaling, windows: Windows
+    dataset: DatasetLike, plan: BatchPlan, scaling: Scaling, windows: Windows
 ) -> Iterator[WholeBatch]:
     """Read this rank's images and masks. Consecutive small ones of one size share a batch."""
     one_by_one = replace(plan, test_batch_size=1, device=torch.device("cpu"))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,9 @@ from torchvision.utils import make_grid
 from toolkit.config import CfgNode
 from toolkit.data import (
     BatchPlan,
+    DatasetLike,
+    Datasets,
+    LabelledImages,
     TrainLoader,
     align,
     build_view_loader,
@@ -26,7 +28,6 @@ from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, without_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import ImageTask, Phase
 from toolkit.utils import (
-    Datasets,
     Info,
     PredictionRequest,
     Results,
@@ -107,7 +108,8 @@ class SelfSupervisedTask(ImageTask):
         self._is_training = False
         for size in {view.size for view in self.views if view.size}:
             try:
-                if (width := self._width_at(size)) != self.width:
+                width = self._width_at(size)
+                if width != self.width:
                     raise ValueError(f"it gives {width} features, not {self.width}")
             except (RuntimeError, AssertionError, ValueError) as error:
                 raise UserError(
@@ -131,14 +133,14 @@ class SelfSupervisedTask(ImageTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         info = super().describe(cfg, dataset)
         if len(info.get("classes", ())) == 1:  # A folder with a single subfolder has no labels.
             del info["classes"], info["num_classes"]
         return info
 
     @cached_property
-    def bank_data(self) -> Any:
+    def bank_data(self) -> DatasetLike | None:
         """The labelled dataset in which the kNN looks for neighbours, or None if there is none."""
         cfg = self.cfg
         if cfg.BANK.DATASET.NAME:
@@ -150,7 +152,7 @@ class SelfSupervisedTask(ImageTask):
             return align(self.splits.train, self.classes, "DATASETS.TRAIN")
         return None
 
-    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> DatasetLike:
         bank = self.cfg.BANK.DATASET
         if spec in (self.cfg.DATASETS.TRAIN if self.classes and not bank.NAME else [bank]):
             raise UserError(
@@ -159,7 +161,7 @@ class SelfSupervisedTask(ImageTask):
             )
         return super().build_eval_dataset(spec, key)
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         _require_labels(dataset, key)
         if self.cfg.BANK.DATASET.NAME:
             return align(dataset, index_of(self.bank_data).classes, key)
@@ -171,7 +173,7 @@ class SelfSupervisedTask(ImageTask):
         )
         return dataset
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         if not self.splittable and plan.batch_size < 2:
             raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
         self._is_training = True
@@ -272,7 +274,7 @@ class SelfSupervisedTask(ImageTask):
         """Return the backbone's float32 features (N, `width`) of normalised images (N, C, H, W)."""
         return self.model(images).float()
 
-    def inference(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def inference(self, batch: LabelledImages) -> Tensor:
         """Return the features of a batch `(images, labels)`."""
         return self.embed(batch[0])
 
@@ -320,7 +322,7 @@ class SelfSupervisedTask(ImageTask):
             UserError: if a feature is not finite, or the bank's labels are not class indices.
         """
 
-        def extract(dataset: Any, plan: BatchPlan) -> tuple[Tensor, Tensor]:
+        def extract(dataset: DatasetLike, plan: BatchPlan) -> tuple[Tensor, Tensor]:
             features, labels = comm.gather_outputs(
                 lambda batch: (self.inference(batch), batch[1]),
                 self.build_eval_loader(dataset, plan),
@@ -329,7 +331,7 @@ class SelfSupervisedTask(ImageTask):
                 raise UserError("MODEL gives features that are not finite. Try without SOLVER.AMP.")
             return features, labels
 
-        def bank_of(dataset: Any) -> FeatureBank:
+        def bank_of(dataset: DatasetLike) -> FeatureBank:
             classes = len(index_of(dataset).classes)
             features, labels = extract(dataset, unlimited(plan))
             if labels.ndim != 1 or labels.min() < 0 or labels.max() >= classes:
@@ -363,7 +365,7 @@ class SelfSupervisedTask(ImageTask):
         return False
 
 
-def _require_labels(dataset: Any, key: str) -> None:
+def _require_labels(dataset: DatasetLike, key: str) -> None:
     if len(index_of(dataset).classes) < 2:
         raise UserError(
             f"{key} has no labels for the kNN. A folder needs a subfolder for each of two or more "

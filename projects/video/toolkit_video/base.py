@@ -113,7 +113,7 @@ def weight_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder} holds no weights (.safetensors or .bin). Download them again.")
 
 
-def load_part(model_class: Any, folder: Path) -> Any:
+def load_part(model_class: object, folder: Path) -> Any:
     """Load a diffusers or transformers model in float32."""
     first = weight_files(folder)[0]
     model, _ = hub.load_model(

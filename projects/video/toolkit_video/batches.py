@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data import index_of
+from toolkit.data import DatasetLike, index_of
 from toolkit.utils import UserError, seeding
 
 from .cache import EncodedClips, LatentClips
@@ -80,7 +80,7 @@ class SeededClips(Dataset):
             )
 
 
-def parts_of(dataset: Any) -> list[SeededClips]:
+def parts_of(dataset: DatasetLike) -> list[SeededClips]:
     return index_of(dataset).fact("datasets", [dataset])
 
 

@@ -135,7 +135,7 @@ class LatentCodec(Codec):
         tokenizer = hub.load(library.CLIPTokenizer, folder.absolute())
         return tokenizer, self._load(library.CLIPTextModel, "text_encoder")
 
-    def _load(self, model_class: Any, part: str) -> Any:
+    def _load(self, model_class: object, part: str) -> Any:
         # Loading must not consume random numbers, because a resumed run loads at a different step
         # than an unbroken one.
         with seeding.isolated_rng():

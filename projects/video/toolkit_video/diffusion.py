@@ -25,7 +25,7 @@ def auto(config: Settings) -> Any:
 
 
 def _register(name: str, class_name: str) -> None:
-    def solver(config: Settings, **options: Any) -> Any:
+    def solver(config: Settings, **options: object) -> Any:
         kind = getattr(diffusers(), class_name)
         known = signature_of(kind).parameters
         for option in options.keys() - known:

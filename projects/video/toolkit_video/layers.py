@@ -97,7 +97,7 @@ class SpaceTimeBlock(nn.Module):
         self.norm3 = block.norm3
         self.ff = block.ff
 
-    def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: Any) -> Tensor:
+    def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: object) -> Tensor:
         x = x + self.attn1(self.norm1(x))
         x = x + self.attn2(self.norm2(x), encoder_hidden_states)
         if self.fold.frames:

@@ -188,12 +188,14 @@ def _map_file(path: str) -> Array:
 
 def _nested_array(cell: Any) -> np.ndarray:
     """Convert an Arrow array that holds one nested list to NumPy, without copying it."""
-    shape = []
-    while hasattr(cell := getattr(cell, "storage", cell), "value_lengths"):
+    shape: list[int] = []
+    while True:
+        cell = getattr(cell, "storage", cell)
+        if not hasattr(cell, "value_lengths"):
+            return cell.to_numpy().reshape(shape)
         lists = len(cell)
         cell = cell.flatten()
         shape.append(len(cell) // max(lists, 1))
-    return cell.to_numpy().reshape(shape)
 
 
 def _floats(array: Array) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode, build_component
-from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
+from toolkit.data import DATASET_REGISTRY, BatchPlan, DatasetLike, MapDataset, TrainLoader
+from toolkit.engine import HookBase
+from toolkit.evaluation import EvaluatorSpecs
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Task
@@ -155,7 +157,7 @@ class VideoTask(Task):
         return SeededClips(source, frames, key)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         """Return the base model's configs as `base`, and the frames' size as `image_size`.
 
         Raises:
@@ -170,17 +172,17 @@ class VideoTask(Task):
         base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else Base.for_pixels(channels)
         return {"base": base._asdict(), "image_size": size}
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         """Return the training loader. Clips that do not fit the base raise a UserError."""
         return super().build_train_loader(self.checked(dataset, "DATASETS.TRAIN"), plan)
 
-    def checked(self, dataset: Any, key: str) -> Any:
+    def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Return `dataset`. Clips that do not fit the base raise a UserError."""
         for part in parts_of(dataset):
             part.check(self.codec)
         return dataset
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterator[dict[str, Any]]:
+    def build_eval_loader(self, dataset: MapDataset, plan: BatchPlan) -> Iterator[dict[str, Any]]:  # type: ignore[override]
         """Yield this rank's batches, with the position of each one's first clip as `start`."""
         start = plan.test_shard(len(dataset)).start
         for batch in super().build_eval_loader(dataset, plan):
@@ -208,7 +210,7 @@ class VideoTask(Task):
         # Decay would pull the identity kernels towards zero, away from the 2-D model.
         return {"model": OptimizerSpec(self.model, no_decay=["*temporal_conv", "*norm_temporal"])}
 
-    def hooks(self) -> list[Any]:
+    def hooks(self) -> list[HookBase]:
         """Return the hook that writes samples every `VIDEO.SAMPLE.PERIOD`."""
         return [SampleWriter()]
 
@@ -243,7 +245,7 @@ class VideoTask(Task):
             scores |= {f"{name}_real": values for name, values in consistency(real).items()}
         return scores
 
-    def default_evaluators(self) -> list[Any]:
+    def default_evaluators(self) -> EvaluatorSpecs:
         """Return the evaluator that averages each score over the clips."""
         return [ClipScores()]
 

@@ -12,7 +12,7 @@ from .layers import Fold, PseudoConv3d, SpaceTimeBlock
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_SUPPORTED: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: dict[str, tuple[object, ...]] = {
     "_class_name": ("UNet2DConditionModel",),
     "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
     "mid_block_type": ("UNetMidBlock2DCrossAttn",),

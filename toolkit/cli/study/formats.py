@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from tabulate import tabulate
 
@@ -103,7 +102,7 @@ def as_text(table: Table) -> str:
     return as_markup(table, "simple") + "".join(f"{printable(note)}\n" for note in notes(table))
 
 
-def _exact_scores(group: Group, metric: str) -> dict[str, Any]:
+def _exact_scores(group: Group, metric: str) -> dict[str, object]:
     difference = group.differences.get(metric)
     return group.score(metric) | (difference._asdict() if difference else {})
 

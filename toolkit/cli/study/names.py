@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from toolkit.config.keys import untyped
 from toolkit.utils import Settings, credentials
@@ -30,7 +29,7 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
     return {key: ending(key) for key in parts}
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Format a config value on one line."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"

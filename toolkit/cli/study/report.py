@@ -43,7 +43,8 @@ def as_html(table: Table, chart: Chart | None, command: str) -> str:
         values = dict.fromkeys(show(group.config[key]) or "(not set)" for group in table.groups)
         varied.append([key, "; ".join(values)])
     parts += ["<h2>What differs between the configs</h2>", render(varied, "html")]
-    if (path := table.groups[0].runs[0].folder / "config_min.yaml").exists():
+    path = table.groups[0].runs[0].folder / "config_min.yaml"
+    if path.exists():
         parts += ["<h2>The first run's config</h2>", _block(file_io.read_text(path).splitlines())]
     commands = []
     for run in table.runs:

@@ -176,7 +176,7 @@ def _differs(runs: Sequence[Run], key: str) -> bool:
     return any(_spelling(run, key) != _spelling(runs[0], key) for run in others)
 
 
-def _order(value: Any) -> tuple[int, Any]:
+def _order(value: object) -> tuple[int, Any]:
     if isinstance(value, list):
         return 2, list(map(_order, value))
     return (0, value) if isinstance(value, int | float) else (1, show(value).lower())

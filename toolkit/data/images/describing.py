@@ -4,17 +4,17 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import Settings, Size, UserError, logger, seeding
 
-from ..index import index_of
+from ..index import DatasetLike, index_of
 from ..stream import first_items
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
@@ -51,7 +51,9 @@ class _Glance(NamedTuple):
 
 
 @seeding.isolated_rng(0)
-def describe_images(cfg: CfgNode, dataset: Dataset, preferred: Settings | None = None) -> ImageSpec:
+def describe_images(
+    cfg: CfgNode, dataset: DatasetLike, preferred: Settings | None = None
+) -> ImageSpec:
     """Choose the preprocessing for training on a dataset.
 
     Each field of the result comes from the first of these sources that has it:
@@ -128,7 +130,7 @@ def _finished(fields: Settings, configured: Settings) -> ImageSpec:
     return ImageSpec(**fields)
 
 
-def _some_images(dataset: Any, count: int) -> Iterator[ImageLike]:
+def _some_images(dataset: DatasetLike, count: int) -> Iterator[ImageLike]:
     """Read evenly spaced images, or a stream's first."""
     if isinstance(dataset, IterableDataset):
         return (split_item(item)[0] for item in first_items(dataset, count))
@@ -154,7 +156,7 @@ def _glance(image: ImageLike) -> _Glance:
     )
 
 
-def _may_have_colour(dataset: Any) -> bool:
+def _may_have_colour(dataset: DatasetLike) -> bool:
     """Whether a dataset may have a colour image, though all that were measured are grey."""
     if isinstance(dataset, IterableDataset):
         return True
@@ -175,7 +177,7 @@ def _has_colour(image: ImageLike | str) -> bool:
     return False
 
 
-def _count_bands(dataset: Dataset, samples: Sequence[Stored], asked: int | None) -> int:
+def _count_bands(dataset: DatasetLike, samples: Sequence[Stored], asked: int | None) -> int:
     """Count the images' bands, without a band that is really transparency."""
     if asked in (2, 4) or (not asked and _alpha_is_a_band(dataset, samples)):
         counts = [statistics.mode(sample.bands for sample in samples)]
@@ -190,7 +192,7 @@ def _count_bands(dataset: Dataset, samples: Sequence[Stored], asked: int | None)
     return bands
 
 
-def _alpha_is_a_band(dataset: Any, samples: Sequence[Stored]) -> bool:
+def _alpha_is_a_band(dataset: DatasetLike, samples: Sequence[Stored]) -> bool:
     """Whether the band that is marked as transparency is a measurement instead.
 
     Real transparency is mostly either clear or opaque, and does not hide a whole image. Keeping the
@@ -204,8 +206,9 @@ def _alpha_is_a_band(dataset: Any, samples: Sequence[Stored]) -> bool:
     is_used, is_measurement = _judge_alpha(marked)
     is_unknown = False
     if could_be_kept and not is_measurement and len(samples) == _MEASURED_IMAGES:
-        is_unknown = isinstance(dataset, IterableDataset)
-        if not is_unknown:
+        if isinstance(dataset, IterableDataset):
+            is_unknown = True
+        else:
             logger.info("Checking every image's transparency. INPUT.CHANNELS skips this.")
             is_used, is_measurement = _judge_alpha(
                 map(to_stored, _some_images(dataset, len(dataset)))

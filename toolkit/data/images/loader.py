@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import Size, UserError, seeding
@@ -19,7 +19,8 @@ from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors, to_device
 
 from ..batches import Chunk, Request, in_order
-from ..loader import MapLoader, StepIndices
+from ..index import DatasetLike, MapDataset
+from ..loader import MapLoader, StepIndices, Steps
 from ..plan import BatchPlan
 from ..samplers import Sampler
 from ..stream import StreamLoader, eval_batches
@@ -28,7 +29,7 @@ from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .reading import Job, is_resident, read_batches
 from .spec import ImageSpec
-from .transforms.base import Batch, BatchMix, build_augmentations
+from .transforms.base import BatchMix, LabelledImages, build_augmentations
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop
 from .transforms.per_image import refusal
@@ -53,7 +54,11 @@ class ImageLoader(MapLoader):
     """
 
     def __init__(
-        self, dataset: Any, plan: BatchPlan, maker: BatchMaker, sampler: Sampler | None = None
+        self,
+        dataset: MapDataset,
+        plan: BatchPlan,
+        maker: BatchMaker,
+        sampler: Sampler | None = None,
     ) -> None:
         super().__init__(dataset, plan, sampler)
         self.maker = maker
@@ -84,7 +89,7 @@ class ImageLoader(MapLoader):
             device = devices.CPU
         self._source = ResidentImages(ops.channels_last(images.to(device)), targets.to(device), ())
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         plan = self.plan
         maker = self.maker
         size = len(plan.rows)
@@ -143,7 +148,7 @@ class _StreamLoader(StreamLoader):
 
 def build_image_loader(
     cfg: CfgNode,
-    dataset: Dataset,
+    dataset: DatasetLike,
     plan: BatchPlan,
     spec: ImageSpec,
     sampler: Sampler | None = None,
@@ -202,7 +207,7 @@ class View:
 
 def build_view_loader(
     cfg: CfgNode,
-    dataset: Dataset,
+    dataset: DatasetLike,
     plan: BatchPlan,
     spec: ImageSpec,
     views: Sequence[View],
@@ -256,7 +261,7 @@ def build_view_loader(
 
 
 def _loader(
-    dataset: Dataset, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
+    dataset: DatasetLike, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
 ) -> MapLoader | StreamLoader:
     tied = maker.pipeline.tied_to_samples
     if tied and (maker.gives_list or isinstance(dataset, IterableDataset)):
@@ -270,7 +275,9 @@ def _loader(
     return ImageLoader(dataset, plan, maker, sampler)
 
 
-def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tuple[Any, ImageSpec]:
+def _cached(
+    cfg: CfgNode, dataset: DatasetLike, plan: BatchPlan, spec: ImageSpec
+) -> tuple[DatasetLike, ImageSpec]:
     """With `DATASETS.CACHE`, decode all files into one tensor, before the centre crop."""
     if not (cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles)):
         return dataset, spec
@@ -303,13 +310,13 @@ def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tup
 
 
 def image_eval_batches(
-    dataset: Any,
+    dataset: DatasetLike,
     plan: BatchPlan,
     spec: ImageSpec,
     *,
     num_classes: int = 0,
     channels_last: bool = True,
-) -> Iterator[Batch]:
+) -> Iterator[LabelledImages]:
     """Read this rank's part of an image dataset for evaluation, without augmentation.
 
     Each rank reads a consecutive part of a dataset of known length, and no sample is repeated to
@@ -338,7 +345,7 @@ def image_eval_batches(
 
 
 def _read_in_order(
-    dataset: Dataset, indices: range, plan: BatchPlan, maker: BatchMaker
+    dataset: MapDataset, indices: range, plan: BatchPlan, maker: BatchMaker
 ) -> Iterator[Views]:
     requests, plan = in_order(indices, plan)
     jobs = ((each, np.empty((len(each.indices), 0))) for each in requests)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from toolkit.utils import UserError, seeding
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import to_device
 
 from ..batches import Request
+from ..index import MapDataset
 from ..plan import BatchPlan
 from ..workers import map_in_workers
 from . import ops
@@ -26,7 +26,7 @@ from .decoding import ImageLike, UnreadableImageError
 Job = tuple[Request, np.ndarray]
 
 
-def is_resident(dataset: Dataset, maker: BatchMaker) -> bool:
+def is_resident(dataset: MapDataset, maker: BatchMaker) -> TypeGuard[ResidentImages]:
     """Whether the images are in one tensor, and need neither decoding nor per-image transforms."""
     pipeline = maker.pipeline
     needs_work = pipeline.spec.bands or pipeline.spec.value_range or pipeline.needs_single_images
@@ -34,7 +34,7 @@ def is_resident(dataset: Dataset, maker: BatchMaker) -> bool:
 
 
 def read_batches(
-    dataset: Any, maker: BatchMaker, jobs: Iterable[Job], plan: BatchPlan, size: int = 0
+    dataset: MapDataset, maker: BatchMaker, jobs: Iterable[Job], plan: BatchPlan, size: int = 0
 ) -> Iterator[Views]:
     """Run the first stage on each job's images.
 
@@ -78,7 +78,7 @@ def read_batches(
 
 
 def _read(
-    dataset: Dataset,
+    dataset: MapDataset,
     maker: BatchMaker,
     buffers: Sequence[Tensor],
     with_slot: tuple[Job, int | None],

@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.utils import seeding
 
+from ..index import index_of
 from ..plan import BatchPlan
 
 _FILES_THAT_EVEN_OUT = 8
@@ -47,7 +48,7 @@ class StreamCopy:
         are_split = [config.world_size > 1 for config in configs]
         pipelines = self._find("webdataset", "DataPipeline")
         are_split += [self._split(each, plan.world_size, len(pipelines)) for each in pipelines]
-        self.splits_by_rank: bool | None = getattr(source, "splits_by_rank", None)
+        self.splits_by_rank: bool | None = index_of(source).fact("splits_by_rank")
         if self.splits_by_rank is None and any(are_split):
             self.splits_by_rank = True
 
@@ -109,6 +110,6 @@ class StreamCopy:
             for stream in self._find("datasets", "IterableDataset"):
                 stream.load_state_dict(None)
         self._has_begun = True
-        if hasattr(self.dataset, "set_epoch"):
+        if index_of(self.dataset).fact("set_epoch"):
             self.dataset.set_epoch(epoch)
         return iter(self.dataset)

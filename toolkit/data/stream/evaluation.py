@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from toolkit.utils import UserError, comm, logger
+from toolkit.utils import Batch, UserError, comm, logger
 from toolkit.utils.tree import to_device
 
 from ..batches import Chunk, Collate, collate_of, collated, in_order, read_chunks
+from ..index import DatasetLike
 from ..plan import BatchPlan
 from .fingerprints import fingerprint
 from .layout import UNREPEATABLE, examine_ranks, gathered
@@ -21,7 +21,9 @@ from .reader import Layout, Splitter, StreamReader
 _splitters: dict[object, Splitter | None] = {}
 
 
-def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Any]:
+def eval_batches(
+    dataset: DatasetLike, plan: BatchPlan, collate: Collate | None = None
+) -> Iterator[Batch]:
     """Read this rank's part of any dataset for evaluation.
 
     Over all ranks, no sample is repeated or dropped. For a stream, every rank must start iterating
@@ -39,7 +41,9 @@ def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) 
     return (chunk.batch for chunk in eval_chunks(dataset, plan, collate))
 
 
-def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Chunk]:
+def eval_chunks(
+    dataset: DatasetLike, plan: BatchPlan, collate: Collate | None = None
+) -> Iterator[Chunk]:
     """Like `eval_batches`, but give each batch with its number of samples.
 
     Args:

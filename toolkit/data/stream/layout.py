@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from toolkit.utils import UserError, comm, logger
 
+from ..index import index_of
 from ..plan import BatchPlan
 from .copies import divides_evenly
 from .fingerprints import fingerprint
@@ -47,7 +48,8 @@ def examine_ranks(dataset: IterableDataset, plan: BatchPlan) -> tuple[Splitter, 
         it was read a second time.
     """
     ranks = plan.world_size
-    can_shard = hasattr(dataset, "shard")
+    index = index_of(dataset)
+    can_shard = callable(index.fact("shard"))
     splitter: Splitter = "shard" if can_shard else "stride"
     if ranks == 1:
         return splitter, True, True
@@ -66,7 +68,7 @@ def examine_ranks(dataset: IterableDataset, plan: BatchPlan) -> tuple[Splitter, 
     repeats = heads == gathered(_head(StreamReader(dataset, plan, whole)), plan)
     if repeats and declared is None and len(set(heads)) > 1:
         return "itself", False, True
-    if can_shard and divides_evenly(getattr(dataset, "num_shards", ranks), ranks):
+    if can_shard and divides_evenly(index.fact("num_shards", ranks), ranks):
         has_items = any(True for _ in StreamReader(dataset, plan, Layout("shard")).items())
         if len(set(gathered(has_items, plan))) == 1:
             return "shard", True, repeats
@@ -83,12 +85,13 @@ def choose_layout(dataset: IterableDataset, plan: BatchPlan, most: int) -> Layou
     by_rank, is_sure, repeats = examine_ranks(dataset, plan)
     if not repeats and not is_sure:
         raise UserError(f"The training {UNREPEATABLE}")
-    from_dataloader = hasattr(dataset, "worker_init_fn")
+    index = index_of(dataset)
+    from_dataloader = callable(index.fact("worker_init_fn"))
     by_worker: Splitter = "stride"
     readers = most
-    if hasattr(dataset, "shard"):
+    if callable(index.fact("shard")):
         ranks = plan.world_size if by_rank == "shard" else 1
-        shards = getattr(dataset, "num_shards", most * ranks) // ranks
+        shards = index.fact("num_shards", most * ranks) // ranks
         # All ranks must cut the stream into the same parts, because each may take some of each.
         by_worker = "shard"
         readers = max(min(most, *gathered(shards, plan)), 1)

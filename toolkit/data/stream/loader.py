@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from toolkit.utils import State, UserError, log_caveat, logger, seeding, torch_c
 from toolkit.utils.tree import to_device
 
 from ..batches import Chunk, Collate, collate_chunks, collate_of
-from ..loader import TrainLoader
+from ..loader import Steps, TrainLoader
 from ..plan import BatchPlan
 from ..workers import map_in_workers
 from .layout import choose_layout, gathered
@@ -109,7 +109,7 @@ class StreamLoader(TrainLoader):
         # the items left over at the end of the pass.
         self._epoch = self._turn = self._leftover_steps = 0
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
+    def steps(self, start: int) -> Steps:
         plan = self.plan
         if self._layout is None:
             self._layout = choose_layout(self.dataset, plan, self._most_readers)
@@ -128,7 +128,7 @@ class StreamLoader(TrainLoader):
             for chunks in self._read(pool):
                 yield to_device(chunks, plan.device)
 
-    def _read(self, pool: _Pool) -> Iterator[list[Chunk]]:
+    def _read(self, pool: _Pool) -> Steps:
         """In each pass, take whole steps from the readers in turn, then steps of their leftovers.
 
         Leftovers are never saved. Until the pass ends, each reader's saved position stays before
@@ -136,7 +136,7 @@ class StreamLoader(TrainLoader):
         """
         numbers = range(len(self._positions))
         size = len(self.plan.rows)
-        leftovers: list[Any] = []
+        leftovers: list[object] = []
         while True:
             # The last items of the pass before are made a whole step with the first of this one.
             for number in numbers:

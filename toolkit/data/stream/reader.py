@@ -127,7 +127,7 @@ class StreamReader:
 
     def take(self, count: int) -> list[Any]:
         """Return the next `count` items, or fewer if the pass ends."""
-        items: list[Any] = []
+        items: list[object] = []
         with torch_compat.worker_info_as(self.worker):
             if self._iterator is None:
                 seed = seeding.derive_seed(*self._seed_parts, self.epoch)
@@ -162,7 +162,7 @@ class StreamReader:
         return chain.from_iterable(self.batches(at_once))
 
 
-def first_items(dataset: Iterable[Any], count: int) -> Iterator[Any]:
+def first_items(dataset: Iterable[object], count: int) -> Iterator[Any]:
     """Read the beginning of a stream, from a copy, so that the stream itself does not advance.
 
     The global generators are seeded in the same way at each call, and restored afterwards.

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from toolkit.utils import seeding
 
 from ..batches import Chunk, Collate, collate_chunks
+from ..index import index_of
 from .fingerprints import fingerprint
 from .reader import StreamReader
 
@@ -49,7 +50,8 @@ class ResumableReader(StreamReader):
 
     def _state(self) -> object:
         dataset = self.stream.dataset
-        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        index = index_of(dataset)
+        has_state = index.fact("state_dict") and index.fact("load_state_dict")
         return copy.deepcopy(dataset.state_dict()) if has_state else None
 
     def _here(self) -> Position:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.data import index_of
+from toolkit.data import index_of, is_map_dataset
 from toolkit.data.given import BATCH_SIZE, GivenTrainingData
 from toolkit.evaluation.batches import join_outputs
 from toolkit.evaluation.evaluator import to_host
@@ -38,15 +38,15 @@ from .trainer import FitTrainer
 
 def fit(
     model: nn.Module,
-    train: Any = None,
+    train: object = None,
     *,
-    val: Any = None,
-    test: Any = None,
-    loss: Any = None,
+    val: object = None,
+    test: object = None,
+    loss: object = None,
     step: Step | None = None,
-    optimizer: Any = None,
-    scheduler: Any = None,
-    evaluators: Any = None,
+    optimizer: object = None,
+    scheduler: object = None,
+    evaluators: object = None,
     hooks: Sequence[HookBase] | None = None,
     epochs: int | None = None,
     lr: float | None = None,
@@ -162,11 +162,11 @@ def fit(
 
 def evaluate(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
-    loss: Any = None,
+    loss: object = None,
     step: Step | None = None,
-    evaluators: Any = None,
+    evaluators: object = None,
     batch_size: int | None = None,
     config: Config = None,
     overrides: Overrides = None,
@@ -203,7 +203,7 @@ def evaluate(
 
 def predict(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
     batch_size: int | None = None,
     config: Config = None,
@@ -233,7 +233,7 @@ def predict(
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         task = scorer.task
         plan = scorer.placement.runtime.plan
-        is_stream = index_of(dataset).size is None
+        is_stream = not is_map_dataset(dataset)
         if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
             plan = replace(plan, rank=0, world_size=1)
         own = []
@@ -257,11 +257,7 @@ def _holds_numbers(row: object) -> bool:
 
 @contextmanager
 def _scoring(
-    given: GivenModel,
-    data: Any,
-    batch_size: int | None,
-    config: Config,
-    overrides: Overrides,
+    given: GivenModel, data: object, batch_size: int | None, config: Config, overrides: Overrides
 ) -> Iterator[tuple[Scorer, Any]]:
     with given.borrow():
         given.encoding.classes = list(given.encoding.known_classes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, lightning_base
-from toolkit.utils import Info, UserError, seeding, torch_compat
+from toolkit.utils import Batch, Info, UserError, seeding, torch_compat
 from toolkit.utils.device import device_of
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
@@ -36,7 +35,12 @@ class GivenModel:
     """
 
     def __init__(
-        self, model: Any, loss: Any, step: Step | None, evaluators: Any, stages: str = ""
+        self,
+        model: nn.Module,
+        loss: object,
+        step: Step | None,
+        evaluators: object,
+        stages: str = "",
     ) -> None:
         while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -68,10 +72,10 @@ class GivenModel:
             known_features=vars(model).get("feature_names_in_", []),
         )
 
-    def read(self, data: Any) -> GivenData:
+    def read(self, data: object) -> GivenData:
         return GivenData(data, self.encoding, numbers_labels=self.task is None)
 
-    def read_named(self, data: Any, name: str) -> dict[str, GivenData]:
+    def read_named(self, data: object, name: str) -> dict[str, GivenData]:
         """Read the argument `val` or `test`. A dict of columns is one dataset, and not several."""
         if not isinstance(data, Mapping) or target_key(data) or any(map(is_column, data.values())):
             data = {name: data}
@@ -105,7 +109,7 @@ class GivenModel:
                 "`loss` that suits it. Class labels must be integers."
             ) from error
 
-    def _sample(self, data: GivenData) -> Any:
+    def _sample(self, data: GivenData) -> Batch:
         device = device_of(self.model)
         sample = data.sample(1 if data.batch_size() == 1 else 2)
         # Copy it, because trials may change it. The data may be on a GPU before the model is.

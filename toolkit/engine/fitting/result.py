@@ -4,7 +4,6 @@ import math
 from collections import OrderedDict
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from PIL.Image import Image
 
@@ -43,7 +42,7 @@ class FitResult(dict[str, dict[str, float]]):
             chart.save(path)
         return chart.picture()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickle as a standard mapping, which `torch.load` opens without running code."""
         attributes = vars(self) | {"output_dir": str(self.output_dir)}
         return OrderedDict, (), attributes, None, iter(self.items())

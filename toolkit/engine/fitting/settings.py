@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from toolkit.utils import Settings, StrPath, UserError, digest
 from toolkit.utils.errors import errors_in
 
 Config = CfgNode | StrPath | None
-Overrides = Mapping[str, Any] | Sequence[Any] | None
+Overrides = Mapping[str, object] | Sequence[object] | None
 Arguments = dict[str, Settings]  # The config values that each argument settles.
 
 _DEFAULTS = {
@@ -157,7 +156,7 @@ def _plain_part(values: Settings) -> Settings:
     }
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     """Name an object alike in every process, so that a resume can detect a different one."""
     if isinstance(thing, nn.Module) and not list(thing.children()):
         plain = {k: v for k, v in vars(thing).items() if type(v) in (int, float, str)}
@@ -167,7 +166,7 @@ def name_of(thing: Any) -> str:
     return getattr(thing, "__name__", type(thing).__name__)
 
 
-def describe(thing: Any, with_code: bool = True) -> str:
+def describe(thing: object, with_code: bool = True) -> str:
     """Describe a loss, a step or a scheduler by its settings, and a function also by its code."""
     inner = partial(describe, with_code=with_code)
     if isinstance(thing, _PLAIN):

@@ -25,7 +25,7 @@ from .settings import Arguments, optimizer_settings, scheduler_settings
 _SETTINGS = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
 
 
-def _given_to_fit(name: str, /, **settings: Any) -> Any:
+def _given_to_fit(name: str, /, **settings: object) -> Any:
     """Records an object that was passed to `fit`. A config cannot build it.
 
     Args:
@@ -44,7 +44,7 @@ OPTIMIZER_REGISTRY.register_family("given", _given_to_fit)
 SCHEDULER_REGISTRY.register_family("given", _given_to_fit)
 
 
-def _is_name(value: Any) -> bool:
+def _is_name(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, Mapping) and "NAME" in value)
 
 
@@ -60,7 +60,12 @@ class GivenSolver:
     """
 
     def __init__(
-        self, given: GivenModel, optimizer: Any, scheduler: Any, lr: float | None, undo: ExitStack
+        self,
+        given: GivenModel,
+        optimizer: object,
+        scheduler: object,
+        lr: float | None,
+        undo: ExitStack,
     ) -> None:
         self.lr = lr
         self.schedules = list[GivenSchedule]()
@@ -177,7 +182,7 @@ def _restore(optimizer: Optimizer, groups: list[Settings]) -> None:
     _follow_parameters(optimizer)
 
 
-def _read_scheduler(given: Any) -> Settings | None:
+def _read_scheduler(given: object) -> Settings | None:
     """Return `fit`'s argument `scheduler` as a dict of the form that Lightning uses."""
     if given is None:
         return None
@@ -282,10 +287,10 @@ def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
     if "lr_lambdas" in settings:  # Only the name of its argument says what a function counts.
         return "".join(signature_of(settings["lr_lambdas"][0]).parameters).startswith("e")
     if "total_iters" in settings:  # It may be a warm-up, which is short beside the run.
-        return bool(settings["total_iters"] <= epochs)
+        return settings["total_iters"] <= epochs
     lengths = [settings[key] for key in ("T_max", "T_0", "step_size") if key in settings]
     lengths += settings.get("milestones", ())
     if not lengths:
         return "gamma" in settings
     # Lengths that are far too short for the steps may be those of a script with more epochs.
-    return bool(min(lengths) <= epochs or 10 * max(lengths) < steps)
+    return min(lengths) <= epochs or 10 * max(lengths) < steps

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from toolkit.checkpoint.migrations import narrow_to_samplers
 from toolkit.config import CfgNode, reads
-from toolkit.data import BatchPlan, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, DatasetLike, Datasets, MapLoader, TrainLoader
 from toolkit.data.given import GivenData, GivenTrainingData
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
-from toolkit.utils import Datasets, Info, UserError, digest
+from toolkit.utils import Info, UserError, digest
 
 from ..build import GIVEN
 from ..loop import HookBase
@@ -108,7 +107,7 @@ class FitTrainer(DefaultTrainer):
         own = {name: self.task.checked(each, name) for name, each in self._datasets[split].items()}
         return own or super().build_eval_datasets(split)
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         data = self._data
         plan = replace(plan, drop_last=self.task.info[GIVEN]["drop_last"])
         loader = super().build_train_loader(dataset, plan)

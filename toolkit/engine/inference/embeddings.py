@@ -79,5 +79,5 @@ def _embed(task: Any, images: Tensor) -> Tensor:
     return features.cpu()
 
 
-def _describe(row: Sequence[Any]) -> str:
+def _describe(row: Sequence[object]) -> str:
     return f"{row[0]}  " + " ".join(f"{value:.4g}" for value in row[1:])

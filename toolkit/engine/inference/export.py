@@ -145,7 +145,7 @@ def _metadata(task: Task) -> dict[str, str]:
     return {"toolkit_info": json.dumps(_portable(task.info), default=str)}
 
 
-def _portable(value: Any, key: str = "") -> Any:
+def _portable(value: object, key: str = "") -> Any:
     """Return a value of `info` as plain data, with each path and URL cut down to its last part."""
     if isinstance(value, Mapping):
         return {name: _portable(inner, name) for name, inner in value.items()}

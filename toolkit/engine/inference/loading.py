@@ -1,7 +1,6 @@
 """Rebuilding a task from a checkpoint alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
 from toolkit.checkpoint.lazy import read_all
@@ -17,7 +16,7 @@ from ..build import GIVEN, TaskSource, build_task
 
 
 def load_task(
-    checkpoint: StrPath, plugins: Sequence[str] = (), overrides: Sequence[Any] = ()
+    checkpoint: StrPath, plugins: Sequence[str] = (), overrides: Sequence[object] = ()
 ) -> Task:
     """Rebuild the task in a checkpoint, ready for inference.
 

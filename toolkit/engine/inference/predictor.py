@@ -108,7 +108,7 @@ class DefaultPredictor:
         return next(self.stream([images]))
 
     @torch.no_grad()
-    def stream(self, images: Iterable[Any]) -> Iterator[Any]:
+    def stream(self, images: Iterable[object]) -> Iterator[Any]:
         """Yield the result for each of `images` in order, with only one batch in memory at a time.
 
         Raises:
@@ -124,6 +124,6 @@ class DefaultPredictor:
                     label = self.classes[int(row.argmax())]
                     yield Prediction(label, float(row.max()), row, self.classes)
 
-    def preprocess(self, image: Any) -> Tensor:
+    def preprocess(self, image: object) -> Tensor:
         """Return one image as the model takes it: resized and normalised, with shape C×H×W."""
         return self.task.preprocess(image)

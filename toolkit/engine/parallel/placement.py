@@ -21,7 +21,7 @@ from ..runtime import Runtime
 _BROADCAST_BUCKET_BYTES = 256 << 20
 _SMALL_MODEL_BYTES = 4 << 20
 
-Context = AbstractContextManager[Any]
+Context = AbstractContextManager[object]
 
 
 class LossCaller(nn.Module):
@@ -31,7 +31,7 @@ class LossCaller(nn.Module):
         super().__init__()
         self.held = held
 
-    def forward(self, loss: Callable[[Any], Any], batch: Any) -> Any:
+    def forward(self, loss: Callable[[Any], Any], batch: object) -> Any:
         return loss(batch)
 
 

@@ -26,7 +26,7 @@ _CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAtt
 
 def is_sharding(cfg: CfgNode) -> bool:
     """Return whether this job shards its task. A single process never does."""
-    return bool(cfg.DISTRIBUTED.FSDP) and comm.get_world_size() > 1
+    return cfg.DISTRIBUTED.FSDP and comm.get_world_size() > 1
 
 
 class Sharded(Replicated):
@@ -168,5 +168,5 @@ def _units(task: Task, patterns: list[str]) -> list[nn.Module]:
     return units
 
 
-def _is_fsdp(hook: Any) -> bool:
+def _is_fsdp(hook: object) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")

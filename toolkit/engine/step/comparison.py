@@ -150,7 +150,7 @@ class SideStep:
                     module.training &= not isinstance(module, nn.SyncBatchNorm)
             yield
 
-    def _fill_in_order(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _fill_in_order(self, name: str, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
         self.drew_numbers = True
         fill = getattr(tensor.contiguous(), name.partition(".")[0])
         return tensor.copy_(fill(*args, **kwargs))
@@ -203,7 +203,7 @@ def _gradients(
     return gradients
 
 
-def _attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
+def _attention_without_dropout(*args: object, **kwargs: Any) -> Tensor:
     arguments = [*args[:4], 0.0, *args[5:]] if len(args) > 4 else args
     return functional.scaled_dot_product_attention(*arguments, **kwargs)
 
@@ -220,10 +220,10 @@ def _norm_of_each_sample(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    mean: Any,
-    var: Any,
+    mean: object,
+    var: object,
     training: bool,
-    *_: Any,
+    *_: object,
 ) -> Tensor | None:
     if not training:
         return None
@@ -234,7 +234,7 @@ def _norm_of_each_sample(
     return torch.group_norm(wide, groups, weight, bias).to(x.dtype)
 
 
-def _disturbed(layer: Callable[..., Tensor], pattern: int, *args: Any) -> Tensor:
+def _disturbed(layer: Callable[..., Tensor], pattern: int, *args: object) -> Tensor:
     """Call `layer`, and add errors that are a little larger than those of its rounding."""
     y = layer(*args)
     # Exact zeros, and the results of fixed filters such as a mask's, must stay exact.

@@ -69,9 +69,9 @@ def _size(module: nn.Module) -> int:
 
 
 def _compiled(
-    plain: Callable[..., Any], mode: str, graphs: bool, cache: dict[str, types.CodeType]
+    plain: Callable[..., object], mode: str, graphs: bool, cache: dict[str, types.CodeType]
 ) -> Callable[..., Any]:
-    def enter(*args: Any, **kwargs: Any) -> Any:
+    def enter(*args: object, **kwargs: object) -> Any:
         # torch.compile skips code in torch's own files, such as a bare nn.Sequential, unless that
         # code is called from a function outside torch, like this one.
         return plain(*args, **kwargs)
@@ -84,7 +84,7 @@ def _compiled(
         own = types.FunctionType(code, globals(), closure=enter.__closure__)
         return torch.compile(own, mode=mode)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling():
             return plain(*args, **kwargs)
         outputs = compiled()(*args, **kwargs)

@@ -18,6 +18,7 @@ from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.tasks import Phase
 from toolkit.utils import (
+    Batch,
     Metrics,
     Settings,
     State,
@@ -75,7 +76,7 @@ class Optimization:
         self.timeline = timeline
         self.storage = storage or events.EventStorage()
         self.rates: dict[str, float] = {}
-        self.batch: Any = None
+        self.batch: Batch = None
         self.phase = ""
         self.stepped_phases: list[str] = []
         self._specs = task.optimizer_specs()
@@ -142,7 +143,9 @@ class Optimization:
         if self.proof.is_due:
             self.proof.settle(self.runners, chunks)
             if self.runners and placement.runtime.cfg.MODEL.CAPTURE is True:
-                self._capture = start_capture(self.runners, self.optimizers, after_backward)
+                self._capture = start_capture(
+                    self.runners, [*self.optimizers.values()], after_backward
+                )
         chunks = placement.laid_out(chunks)
         # `lr` is the first optimizer's rate. The others and the named groups are logged by name.
         self.rates = {}

@@ -22,7 +22,7 @@ def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _forward_recomputed(
-    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    module: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -34,7 +34,7 @@ def _forward_recomputed(
     before = _structural_copy((args, kwargs))
     passes = itertools.count()
 
-    def run(*tensors_and_others: Any) -> Any:
+    def run(*tensors_and_others: object) -> Any:
         if next(passes) == 0:
             return forward(*tensors_and_others, **kwargs)
         earlier_args, earlier_kwargs = _structural_copy(before)
@@ -45,10 +45,10 @@ def _forward_recomputed(
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def _structural_copy(tree: Any, depth: int = 4) -> Any:
+def _structural_copy(tree: object, depth: int = 4) -> Any:
     """Copy the lists, dicts and plain objects in `tree`, but share its tensors and modules."""
 
-    def copied(value: Any) -> Any:
+    def copied(value: object) -> Any:
         is_shared = callable(value) or isinstance(value, Tensor | enum.Enum | Mapping)
         if is_shared or not depth or not hasattr(value, "__dict__"):
             return value

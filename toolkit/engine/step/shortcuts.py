@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +59,9 @@ class ChannelsLast(Shortcut):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def watch(x: Tensor, weight: Tensor, bias: Any, stride: Sequence[int], *_: Any) -> None:
+        def watch(
+            x: Tensor, weight: Tensor, bias: object, stride: Sequence[int], *_: object
+        ) -> None:
             if x.ndim == 4 and x.stride(1) == 1:
                 self.was_taken = True
                 if self.on_cpu and _crashes(x.shape[1], weight.shape[2:], stride):
@@ -77,7 +78,7 @@ def _reshaped_copies() -> Iterator[list[Tensor]]:
     """List an alias of each copy that the block makes by reshaping channels-last tensors."""
     copies: list[Tensor] = []
 
-    def record(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    def record(name: str, x: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         is_plain = type(x) in (Tensor, torch_compat.WatchedTensor) and not x.is_inference()
         if not (is_plain and x.ndim == 4 and x.stride(1) == 1 and torch_compat.runs_eagerly()):
             return None

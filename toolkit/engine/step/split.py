@@ -98,7 +98,7 @@ class Split:
             return self.plan.world_size * self.denominator / self.plan.batch_size
         return comm.get_world_size() / self.samples * self.sizes[self._index]
 
-    def _keep(self, compute: Callable[[], Any]) -> Any:
+    def _keep(self, compute: Callable[[], object]) -> Any:
         """Return what `compute` gave for this call in the first chunk."""
         if self._index == 0:
             self.kept.append(compute())
@@ -107,7 +107,7 @@ class Split:
         self._calls += 1
         return self.kept[self._calls - 1]
 
-    def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
+    def means(self, terms: Terms, count: Count, targets: object, targets_in: TargetsIn) -> Terms:
         # A step or a model that calls a criterion itself may go on to add to the terms.
         is_final = isinstance(self.task, SupervisedTask) and targets_in and not self.kept
         if self.defers and is_final and len(terms) == 1:
@@ -122,7 +122,7 @@ class Split:
         return {name: torch.where(own[name] > 0, terms[name] * own[name], 0.0) for name in terms}
 
     def _factors(
-        self, names: list[str], count: Count, targets: Any, targets_in: TargetsIn
+        self, names: list[str], count: Count, targets: object, targets_in: TargetsIn
     ) -> Terms:
         """Return each chunk's share of each term's denominator, over its share of the samples."""
         batch = self.chunks[0].batch
@@ -149,7 +149,7 @@ class Split:
         value = 1 if number is SUM else float(number)
         return torch.full((), value, device=self.device, dtype=torch.float32)
 
-    def whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> Loss:
+    def whole(self, criterion: Criterion, arguments: tuple[object, ...]) -> Loss:
         """Compute the loss once, and hand each later chunk the gradient of its own outputs.
 
         This is the gradient cache of Gao et al. (2021). The first chunk's backward pass goes
@@ -167,7 +167,7 @@ class Split:
                 zero = zero + _zero_with_gradient(tensor, leaf.grad)
         return map_tensors(lambda term: term + zero, loss)
 
-    def _whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> tuple[Loss, list[Any]]:
+    def _whole(self, criterion: Criterion, arguments: tuple[object, ...]) -> tuple[Loss, list[Any]]:
         previewed = self._preview()
         for later in previewed:
             for first, argument in zip(arguments, later, strict=True):
@@ -236,12 +236,12 @@ class _Preview:
     def __init__(self, kept: list[Any]) -> None:
         self.earlier = iter(kept)
 
-    def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
+    def means(self, terms: Terms, count: Count, targets: object, targets_in: TargetsIn) -> Terms:
         if next(self.earlier, None) is None:
             raise _Reached(targets)
         return terms
 
-    def whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> Loss:
+    def whole(self, criterion: Criterion, arguments: tuple[object, ...]) -> Loss:
         kept = next(self.earlier, None)
         if kept is None:
             raise _Reached(arguments)
@@ -256,7 +256,7 @@ def _with_gradient(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor
     return copy
 
 
-def _scaling_gradients(tree: Any, factor: Tensor | float) -> Any:
+def _scaling_gradients(tree: object, factor: Tensor | float) -> Any:
     return map_tensors(lambda tensor: _with_gradient(tensor, lambda old: old * factor), tree)
 
 

@@ -12,6 +12,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 Init = Literal["fan_in", "fan_out"]
+Blocks = Sequence[int] | None  # The number of blocks in each stage, in place of a depth.
 Layers = list[nn.Module]
 Stem = Literal["small", "imagenet"]
 BASIC_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
@@ -74,7 +75,7 @@ def he_init(model: Classifier, mode: Init) -> Classifier:
 def stage_sizes(
     depth: int,
     stem: Stem,
-    blocks: Sequence[int] | None,
+    blocks: Blocks,
     convs_per_block: int,
     other_layers: int,
     imagenet_depths: Mapping[int, Sequence[int]],
@@ -168,7 +169,7 @@ class Stages:
         self,
         depth: int,
         stem: Stem,
-        blocks: Sequence[int] | None,
+        blocks: Blocks,
         bottleneck: bool | None,
         width: int | None,
         other_layers: int = 2,

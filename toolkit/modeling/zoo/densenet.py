@@ -1,7 +1,5 @@
 """DenseNet (Huang et al., 2017): every layer appends its channels to all the earlier ones."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +7,7 @@ from toolkit.config import Count, Share
 
 from ..registry import MODEL_REGISTRY
 from .blocks import (
+    Blocks,
     Classifier,
     Init,
     Layers,
@@ -44,7 +43,7 @@ def densenet(
     in_channels: int = 3,
     depth: int = 100,
     stem: Stem = "small",
-    blocks: Sequence[int] | None = None,
+    blocks: Blocks = None,
     bottleneck: bool = True,
     growth: Count | None = None,
     compression: Share = 0.5,

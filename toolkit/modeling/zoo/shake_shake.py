@@ -1,7 +1,5 @@
 """Shake-shake (Gastaldi, 2017): two residual branches, mixed at random in both passes."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +7,7 @@ from torch import Tensor, nn
 from toolkit.config import Count
 
 from ..registry import MODEL_REGISTRY
-from .blocks import Classifier, Init, Residual, Slot, Stages, Stem, conv
+from .blocks import Blocks, Classifier, Init, Residual, Slot, Stages, Stem, conv
 
 
 class Shake(nn.Module):
@@ -60,7 +58,7 @@ def shake_shake(
     depth: int = 26,
     width: Count = 32,
     stem: Stem = "small",
-    blocks: Sequence[int] | None = None,
+    blocks: Blocks = None,
     shake_forward: bool = True,
     shake_backward: bool = True,
     per_image: bool = True,

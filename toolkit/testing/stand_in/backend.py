@@ -100,7 +100,7 @@ def _run_extension(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return kernels.run(operator.name(), *args, **kwargs)
 
 
-def _run_autocast(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _run_autocast(name: str, /, *args: object, **kwargs: object) -> Any:
     dtype = torch.get_autocast_dtype(DEVICE_TYPE) if name in _IN_HALF else torch.float32
 
     def cast(value: Tensor) -> Tensor:

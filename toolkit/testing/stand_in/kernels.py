@@ -49,7 +49,7 @@ def needs_kernel(full_name: str) -> bool:
     )
 
 
-def run(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
+def run(full_name: str, /, *args: object, **kwargs: object) -> Any:
     return _kernel(full_name)(*args, **kwargs)
 
 
@@ -64,7 +64,7 @@ def _kernel(full_name: str) -> Callable[..., Any]:
     return partial(_compute, operator, Rules(operator, full_name))
 
 
-def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
+def _compute(operator: Any, rules: Rules, /, *args: object, **kwargs: object) -> Any:
     arguments = dict(zip(rules.parameters, args, strict=False)) | kwargs
     rules.enforce(arguments)
     on_device = filter(is_on_device, tensors_in(arguments))

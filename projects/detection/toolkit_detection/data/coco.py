@@ -141,7 +141,7 @@ def dataset_dicts(
     return BoxFiles(images, classes, source, ids, False, "upright", cfg, keypoint_names)
 
 
-def _image(entry: Entry, image_id: Any, folder: Path | str) -> Labelled:
+def _image(entry: Entry, image_id: object, folder: Path | str) -> Labelled:
     size = _whole(entry.get("height") or 0), _whole(entry.get("width") or 0)
     path = os.path.join(folder, str(entry["file_name"]).replace("\\", "/"))
     image_id = image_id if isinstance(image_id, str) else _whole(image_id)
@@ -181,6 +181,6 @@ def _whole(value: Any) -> int:
     return int(value)
 
 
-def _bad_entry(source: object, entry: Any, error: Exception) -> UserError:
+def _bad_entry(source: object, entry: object, error: Exception) -> UserError:
     reason = f"it has no {error}" if isinstance(error, KeyError) else error
     return UserError(f"In {source}, correct or remove the entry {entry!r:.200}: {reason}.")

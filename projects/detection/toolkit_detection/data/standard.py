@@ -26,7 +26,8 @@ def bccd(split: str, /, cfg: CfgNode) -> BoxFiles:
     Raises:
         UserError: if the folder `BCCD` is not under the datasets' root, or its files are invalid.
     """
-    if not (folder := datasets_root(cfg) / "BCCD").is_dir():
+    folder = datasets_root(cfg) / "BCCD"
+    if not folder.is_dir():
         raise UserError(
             f"There is no {folder}. Copy the folder BCCD of "
             f"https://github.com/Shenggan/BCCD_Dataset there, {_OR_SET_ROOT}"
@@ -49,7 +50,8 @@ def coco_2017(kind: str, split: str, /, cfg: CfgNode) -> BoxFiles:
         UserError: if the files are not in `coco` under the datasets' root, or are invalid.
     """
     folder = datasets_root(cfg) / "coco"
-    if not (annotations := folder / "annotations" / f"{kind}_{split}2017.json").is_file():
+    annotations = folder / "annotations" / f"{kind}_{split}2017.json"
+    if not annotations.is_file():
         raise UserError(
             f"There is no {annotations}. Unpack {split}2017.zip and annotations_trainval2017.zip "
             f"of https://cocodataset.org in {folder}, {_OR_SET_ROOT}"

@@ -1,7 +1,5 @@
 """Drawn shapes, to try a detector on without any files."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -9,9 +7,11 @@ from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
 
+from ..geometry import Objects
+
 
 @DATASET_REGISTRY.register("shapes")
-class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
+class Shapes(Dataset[tuple[Image.Image, Objects]]):
     """Generated images of up to three red discs and green blocks on noise.
 
     The images are in turn square, wide and tall, and every eighth image has no object. An item is a
@@ -40,7 +40,7 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
     def __len__(self) -> int:
         return len(self.aspect_ratios)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, dict[str, Any]]:
+    def __getitem__(self, index: int) -> tuple[Image.Image, Objects]:
         rng = np.random.default_rng([self.seed, index])
         ratio = self.aspect_ratios[index]
         width, height = round(self.size * max(ratio, 1)), round(self.size / min(ratio, 1))

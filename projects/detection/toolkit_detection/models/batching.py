@@ -1,7 +1,6 @@
 """From a step's images of any sizes to normalised tensors of one size."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +49,7 @@ class Batching(nn.Module):
 
     def forward(
         self, images: Sequence[Tensor], targets: Sequence[Objects] | None = None
-    ) -> tuple[ImageList, Any]:
+    ) -> tuple[ImageList, object]:
         if images[0].shape[0] != self.channels:
             raise UserError(f"MODEL takes {self.channels} channels. Pick as many with INPUT.BANDS.")
         sizes = [image.shape[1:] for image in images]

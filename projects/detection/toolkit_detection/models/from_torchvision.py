@@ -32,6 +32,9 @@ _SET_ELSEWHERE = re.compile(
 _REGION_CLASSES = re.compile(r"box_predictor|mask_fcn_logits")
 _DENSE_CLASSES = re.compile(r"classification_head\.(cls_logits|module_list\.\d+(\.1)?)\.\w+$")
 
+_Parts = dict[str, object]
+"""Keyword arguments for the constructor of a torchvision detector."""
+
 
 @dataclass(kw_only=True)
 class _Detector:
@@ -57,7 +60,7 @@ class _Detector:
 
         MODEL_REGISTRY.register(build, name=name)
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         """The arguments of `kind`, besides the pyramid and the user's `options`."""
         raise NotImplementedError
 
@@ -117,7 +120,7 @@ class _FasterRcnn(_Detector, name="faster_rcnn"):
     aspect_ratios: Sequence[Positive] = (0.5, 1, 2)
     head_width: int = 1024
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         return {
             "num_classes": None,
             "rpn_anchor_generator": self.anchors(self.anchor_scales, self.aspect_ratios),
@@ -170,7 +173,7 @@ class _MaskRcnn(_FasterRcnn, name="mask_rcnn"):
     mask_widths: Sequence[int] = (256,) * 4
     mask_size: int = 28
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         width = (self.channels, *self.mask_widths)[-1]
         return super().parts() | {
             "mask_roi_pool": self.pool(self.mask_size // 2),
@@ -214,7 +217,7 @@ class _KeypointRcnn(_FasterRcnn, name="keypoint_rcnn"):
     keypoint_names: Sequence[str] = ()
     keypoint_widths: Sequence[int] = (512,) * 8
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         if not self.keypoint_names:
             raise UserError(
                 "MODEL learns keypoints, so all of DATASETS.TRAIN must have the same ones. A "
@@ -261,7 +264,7 @@ class _RetinaNet(_Detector, name="retinanet"):
     anchor_scales: Sequence[Positive] = (4, 5.04, 6.35)
     aspect_ratios: Sequence[Positive] = (0.5, 1, 2)
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         anchors = self.anchors(self.anchor_scales, self.aspect_ratios)
         return {"num_classes": self.num_classes, "anchor_generator": anchors}
 
@@ -298,7 +301,7 @@ class _Fcos(_Detector, name="fcos"):
 
     head_depth: int = 4
 
-    def parts(self) -> dict[str, object]:
+    def parts(self) -> _Parts:
         if self.channels % 32:
             raise ValueError(
                 f"channels must be a multiple of 32 for GroupNorm, not {self.channels}"
@@ -319,7 +322,7 @@ class _PerBoxHead(fcos.FCOSHead):
     """
 
     def compute_loss(
-        self, targets: Any, head_outputs: Any, anchors: Any, matched_idxs: list[Tensor]
+        self, targets: Any, head_outputs: object, anchors: object, matched_idxs: list[Tensor]
     ) -> dict[str, Tensor]:
         losses = super().compute_loss(targets, head_outputs, anchors, matched_idxs)
         matched: Any = sum((indices >= 0).sum() for indices in matched_idxs)
@@ -373,6 +376,6 @@ def _box_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
     return shared / (box_area(boxes)[:, None] + box_area(anchors) - shared)
 
 
-def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+def _in_float32(module: nn.Module, inputs: object, outputs: object) -> Any:
     """Cast a head's outputs to float32, because torchvision decodes boxes in the outputs' dtype."""
     return map_tensors(lambda each: each.float().contiguous(), outputs)

@@ -1,13 +1,11 @@
 """Training a Karras teacher on points in the plane."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, DatasetLike, MapLoader, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY
 from toolkit.utils import Info, UserError
@@ -51,7 +49,7 @@ class ToyDiffusionTask(DiffusionTask):
     """The diffusion task on a `toy_points` dataset."""
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
+    def describe(cls, cfg: CfgNode, dataset: DatasetLike) -> Info:
         if not isinstance(dataset, ToyPoints):
             raise UserError("The task toy_diffusion needs one toy_points in DATASETS.TRAIN.")
         sigma_data = cfg.DIFFUSION.SIGMA_DATA
@@ -59,6 +57,6 @@ class ToyDiffusionTask(DiffusionTask):
             sigma_data = round(float(dataset.points.numpy().std(dtype=float)), 4)
         return {"in_channels": 2, "image_size": [1, 1], "sigma_data": sigma_data}
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def build_train_loader(self, dataset: ToyPoints, plan: BatchPlan) -> TrainLoader:  # type: ignore[override]
         unlabelled = TensorDataset(dataset.points, torch.full((len(dataset),), -1))
         return MapLoader(unlabelled, plan, self.build_sampler(dataset))

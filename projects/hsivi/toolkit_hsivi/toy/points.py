@@ -1,7 +1,7 @@
 """The five toy distributions of FFJORD (Grathwohl et al., 2019), and a distance from them."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -107,7 +107,7 @@ class JensenShannonEvaluator(GatheringEvaluator):
             raise ValueError("it scores only toy_points datasets")
         self.real = dataset.points
 
-    def select(self, inputs: Any, outputs: Tensor) -> tuple[Tensor]:
+    def select(self, inputs: object, outputs: Tensor) -> tuple[Tensor]:
         return (outputs,)
 
     def compute(self, *columns: Tensor) -> Metrics:

@@ -4,7 +4,7 @@ A turn is found as a model meets it in use. The messages before it are rendered 
 prompt, and the turn is what the template adds to that text. A template therefore needs no marks.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolkit.utils import UserError
 
@@ -69,17 +69,17 @@ class ChatTemplate:
         self.end: int = added[end]
         self._after_end = self._closing.partition(end)[2]
 
-    def prompt(self, messages: list[Message], tools: Any = None) -> str:
+    def prompt(self, messages: list[Message], tools: object = None) -> str:
         """Return the text that the model continues to answer `messages`."""
         return self._render(messages, tools, add_generation_prompt=True)
 
-    def _render(self, messages: list[Message], tools: Any = None, **options: bool) -> str:
+    def _render(self, messages: list[Message], tools: object = None, **options: bool) -> str:
         try:
             return self._renderer.apply_chat_template(messages, tools, tokenize=False, **options)
         except Exception as error:  # A template may raise anything, often on purpose.
             raise UserError(f"The chat template refuses the messages: {error}") from None
 
-    def mark(self, messages: list[Message], first: int, tools: Any = None) -> list[MarkedText]:
+    def mark(self, messages: list[Message], first: int, tools: object = None) -> list[MarkedText]:
         """Render a conversation, and mark the assistant's turns from the message `first` on.
 
         Most conversations give one text. Some templates render a turn differently once another
@@ -103,7 +103,7 @@ class ChatTemplate:
             )
         return texts
 
-    def _last_turn(self, messages: list[Message], tools: Any) -> tuple[str, tuple[int, int]]:
+    def _last_turn(self, messages: list[Message], tools: object) -> tuple[str, tuple[int, int]]:
         """Return the text, and the span of its last turn, checked against the messages."""
         asked = self.prompt(messages[:-1], tools)
         text = self._render(messages, tools)

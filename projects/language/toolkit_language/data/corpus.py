@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class NextTokens(Dataset[Sample]):
     """A dataset of `input_ids` (L,) and `labels` (L,). A label is the next token, or `IGNORE`."""
 
     encoding: Encoding
+    is_sequence: bool
+    __len__: Callable[[], int]
     is_chat = False
 
     def collate(self, samples: Sequence[Sample]) -> Batch:

@@ -51,7 +51,7 @@ class FusedGelu(Shortcut):
             setattr(parent, name, nn.GELU("tanh") if on else layer)
 
 
-def of(model: Any) -> Any:
+def of(model: object) -> Any:
     """Return the model's output layer, or None if it does not say which that is."""
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
@@ -113,7 +113,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: object, scale: Tensor) -> tuple[Tensor, Tensor | None, None]:
         # They are scaled in place, so they can serve only one backward pass.
         of_features, of_weight = vars(ctx).pop("gradients")
         return of_features.mul_(scale), None if of_weight is None else of_weight.mul_(scale), None

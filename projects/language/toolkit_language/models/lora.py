@@ -82,7 +82,7 @@ def _named_by(targets: Sequence[str], layers: list[str]) -> list[str]:
 
 
 def _leave_out(
-    names: Collection[str], module: nn.Module, state: State, prefix: str, metadata: Any
+    names: Collection[str], module: nn.Module, state: State, prefix: str, metadata: object
 ) -> None:
     for name in names:
         state.pop(prefix + name, None)

@@ -1,7 +1,7 @@
 """The two kinds of image dataset that the loaders have a fast path for."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data.index import PackedStrings, locate
+from toolkit.data.index import MapDataset, PackedStrings, locate
 from toolkit.data.subsets import Joined, Renumbered, Selected
 from toolkit.utils import Settings, StrPath, UserError
 
@@ -140,18 +140,21 @@ class ImageFiles(Dataset):
         return int(self.labels[index])
 
 
-def is_plain(dataset: Dataset, kind: type[Dataset]) -> bool:
+_Plain = TypeVar("_Plain", bound=Dataset)
+
+
+def is_plain(dataset: object, kind: type[_Plain]) -> TypeGuard[_Plain]:
     """Whether `dataset` is a `kind` that keeps `__getitem__`, so that a fast path may bypass it."""
     return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
 
 
-def read_item(dataset: Any, index: int) -> tuple[ImageLike, Any]:
+def read_item(dataset: MapDataset, index: int) -> tuple[ImageLike, Any]:
     """Return an item's image and target. A file stays undecoded until the size needed is known."""
     if is_plain(dataset, ImageFiles):
         return ImageFile(dataset.paths[index]), dataset.target(index)
     if isinstance(dataset, Joined):
         part, row = locate(dataset, index)
-        return read_item(dataset.datasets[part], row)
+        return read_item(dataset.datasets[part], row)  # type: ignore[arg-type]
     if isinstance(dataset, Selected):
         image, target = read_item(dataset.dataset, dataset.indices[index])
         return image, dataset.renumber(target) if isinstance(dataset, Renumbered) else target

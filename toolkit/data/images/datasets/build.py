@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit.config import CfgNode, build_component
 from toolkit.data.files import find_folder, similar
-from toolkit.data.index import SMALL_BYTES, SMALL_FILE_COUNT, index_of
+from toolkit.data.index import SMALL_BYTES, SMALL_FILE_COUNT, DatasetLike, MapDataset, index_of
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind
@@ -29,7 +29,7 @@ def build_dataset(
     *,
     targets: TargetKind = "class",
     names: Sequence[str] = (),
-) -> Any:
+) -> DatasetLike:
     """Build the image dataset that an entry of `DATASETS` names.
 
     This may download files, so with several ranks call it inside `comm.main_process_first`.
@@ -86,7 +86,7 @@ def build_dataset(
     return _screened(dataset, name, skip) if is_plain(dataset, ImageFiles) else dataset
 
 
-def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
+def _screened(dataset: ImageFiles, name: str, skip: bool) -> MapDataset:
     """Refuse or leave out the unreadable files, and set `examples`.
 
     Unless files are to be skipped, a large dataset has only those of unknown types read. Its other

@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
+from toolkit.data.index import MapDataset
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind, read_targets, usual_columns
@@ -39,7 +40,7 @@ def huggingface(
     uncertain: Literal[0, 1] | None = None,
     target_kind: TargetKind = "class",
     model_targets: Sequence[str] = (),
-) -> Dataset:
+) -> MapDataset:
     """One split of a Hugging Face dataset of images.
 
     It needs the `datasets` extra.

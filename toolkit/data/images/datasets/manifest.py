@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from toolkit.config import CfgNode, build_component, reads
-from toolkit.data.index import PackedStrings
+from toolkit.data.index import MapDataset, PackedStrings
 from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
 from toolkit.utils import Registry, UserError, logger
@@ -65,11 +65,11 @@ def is_manifest(name: str) -> bool:
 def read_manifest(
     cfg: CfgNode,
     file: Path,
-    entry: Mapping[str, Any],
+    entry: Mapping[str, object],
     key: str,
     kind: TargetKind,
     names: Sequence[str],
-) -> ImageFiles:
+) -> MapDataset:
     """Build a dataset of the images that a table lists. The arguments are `build_dataset`'s.
 
     A validation or test file most likely has the training file's layout, so that file's options
@@ -118,7 +118,7 @@ def read_manifest(
     if targets.vectors is not None:
         dataset = FilesWithVectors(dataset, targets.vectors)
     if kind == "sets":
-        dataset = select(dataset, np.sort(np.unique(hashes, return_index=True)[1]))
+        return select(dataset, np.sort(np.unique(hashes, return_index=True)[1]))
     return dataset
 
 

@@ -19,8 +19,8 @@ from toolkit.utils.registry import owner
 
 from ..spec import ImageSpec
 
-#: Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W).
-Batch = tuple[Tensor, Tensor]
+LabelledImages = tuple[Tensor, Tensor]
+"""Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W)."""
 
 
 class BatchTransform:
@@ -80,7 +80,7 @@ class BatchMix:
     Only the images in one process's part of the batch are mixed with each other.
     """
 
-    def __call__(self, images: Tensor, targets: Tensor, rng: np.random.Generator) -> Batch:
+    def __call__(self, images: Tensor, targets: Tensor, rng: np.random.Generator) -> LabelledImages:
         """Mix a batch.
 
         Args:

@@ -13,7 +13,7 @@ from torch import Tensor
 from toolkit.config import Positive, Share
 
 from ..ops import size_of
-from .base import TRANSFORM_REGISTRY, Batch, BatchMix
+from .base import TRANSFORM_REGISTRY, BatchMix, LabelledImages
 
 
 def _partners(images: Tensor, rng: Generator) -> Tensor:
@@ -33,7 +33,7 @@ class Mixup(BatchMix):
     alpha: Positive = 1.0
     p: Share = 1.0
 
-    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> Batch:
+    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> LabelledImages:
         if rng.random() >= self.p:
             return images, targets
         share = rng.beta(self.alpha, self.alpha)
@@ -55,7 +55,7 @@ class CutMix(BatchMix):
     alpha: Positive = 1.0
     p: Share = 1.0
 
-    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> Batch:
+    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> LabelledImages:
         if rng.random() >= self.p:
             return images, targets
         side = math.sqrt(rng.beta(self.alpha, self.alpha))
@@ -88,7 +88,7 @@ class Ricap(BatchMix):
     beta: Positive = 0.3
     p: Share = 1.0
 
-    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> Batch:
+    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> LabelledImages:
         if rng.random() >= self.p:
             return images, targets
         height, width = size_of(images)

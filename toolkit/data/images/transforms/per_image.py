@@ -11,7 +11,7 @@ from torch import Tensor
 from toolkit.utils import UserError
 
 from ..decoding import to_tensor
-from .base import Batch, Transform
+from .base import LabelledImages, Transform
 
 # This marks the pixels that come from the original mask. No transform uses it as a fill value.
 _ORIGINAL = -12345
@@ -40,7 +40,7 @@ def is_torchvision(transform: Transform) -> bool:
     return isinstance(transform, v2.Transform) and all(map(is_torchvision, members))
 
 
-def apply(transform: Transform, images: Tensor, targets: Tensor, fill: int) -> Batch:
+def apply(transform: Transform, images: Tensor, targets: Tensor, fill: int) -> LabelledImages:
     """Transform a batch of one image. A mask moves with it, and is padded with `fill`."""
     image = images[0]
     moves_mask = targets.ndim == 3 and getattr(transform, "geometric", True)

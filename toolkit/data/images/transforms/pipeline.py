@@ -14,7 +14,7 @@ from .. import ops
 from ..decoding import ImageFile
 from ..spec import ImageSpec
 from . import per_image
-from .base import Batch, BatchMix, BatchTransform, Transform
+from .base import BatchMix, BatchTransform, LabelledImages, Transform
 from .erasing import DualCutout
 from .geometric import AlternatingFlip, HorizontalFlip, RandomResizedCrop
 from .per_image import name_of, refusal
@@ -120,7 +120,7 @@ class Pipeline:
         *_, height, width = crop.box(size, draws[: crop.num_draws].tolist())
         return min(height / crop.image_size[0], width / crop.image_size[1])
 
-    def load(self, image: Any, target: Tensor, draws: Tensor) -> Batch:
+    def load(self, image: Any, target: Tensor, draws: Tensor) -> LabelledImages:
         """Run the first stage on a result of `spec.decode_unless_jpeg`, as a batch of one."""
         if not self._resizes:
             image, target = self._fit(image, target)
@@ -141,7 +141,7 @@ class Pipeline:
 
     def _crop(
         self, crop: RandomResizedCrop, image: Tensor | ImageFile, target: Tensor, draws: Tensor
-    ) -> Batch:
+    ) -> LabelledImages:
         """Cut out the box of one image, and resize it. A JPEG is decoded no larger than needed."""
         source = ops.size_of(image)
         size = crop.image_size
@@ -160,20 +160,20 @@ class Pipeline:
         )
         return ops.to_channels(image, self.spec.in_channels), target
 
-    def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> Batch:
+    def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> LabelledImages:
         """Run the first stage on a batch of images of one size. `images` may be overwritten."""
         if not self._resizes:
             images, targets = self._fit(images, targets)
         images, targets = self._run(self._load, ops.channels_last(images), targets, draws)
         return ops.to_channels(images, self.spec.in_channels), targets
 
-    def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> Batch:
+    def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> LabelledImages:
         """Run the second stage. It may overwrite `images`, and always returns a new tensor."""
         images, targets = self._run(self._raw, ops.channels_last(images), targets, draws)
         images = self.spec.normalize(images) if self.normalize else images.clone()
         return self._run(self._normalized, images, targets, draws)
 
-    def mix(self, images: Tensor, targets: Tensor, draws: Tensor, *seed: int) -> Batch:
+    def mix(self, images: Tensor, targets: Tensor, draws: Tensor, *seed: int) -> LabelledImages:
         """Run the third stage. If it has any transform, labels become probabilities (N, K)."""
         if not self._mix:
             return images, targets
@@ -187,10 +187,12 @@ class Pipeline:
                 images = step(images, draws[:, columns])
         return images, targets
 
-    def _fit(self, images: Tensor | ImageFile, targets: Tensor) -> Batch:
+    def _fit(self, images: Tensor | ImageFile, targets: Tensor) -> LabelledImages:
         return self.spec.fit(images), self.spec.fit(targets) if targets.ndim == 3 else targets
 
-    def _run(self, steps: list[_Step], images: Tensor, targets: Tensor, draws: Tensor) -> Batch:
+    def _run(
+        self, steps: list[_Step], images: Tensor, targets: Tensor, draws: Tensor
+    ) -> LabelledImages:
         for step, columns in steps:
             if not isinstance(step, BatchTransform):
                 images, targets = per_image.apply(step, images, targets, self.mask_fill)
