@@ -49,18 +49,19 @@ class Checkpointer:
         Raises:
             UserError: if checkpoints were written, but all are missing or damaged.
         """
+        folder = self.folder
         problems = []
-        candidates = resumable(self.folder)
-        pointer = self.folder / POINTER
+        candidates = resumable(folder)
+        pointer = folder / POINTER
         name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
-        if RESUMABLE.fullmatch(name) and self.folder / name not in candidates:
-            problems.append(f"{self.folder / name}, which {POINTER} names, is missing.")
+        if RESUMABLE.fullmatch(name) and folder / name not in candidates:
+            problems.append(f"{folder / name}, which {POINTER} names, is missing.")
         else:
             with suppress(Exception):  # The best checkpoint may be missing or damaged.
                 # The file is memory-mapped, so no weights are read.
-                best = torch.load(self.folder / BEST, "cpu", weights_only=True, mmap=True)
+                best = torch.load(folder / BEST, "cpu", weights_only=True, mmap=True)
                 if all(best["iteration"] > step_of(path) for path in candidates):
-                    candidates.insert(0, self.folder / BEST)
+                    candidates.insert(0, folder / BEST)
         for path in candidates:
             try:
                 read(str(path))
@@ -73,7 +74,7 @@ class Checkpointer:
             return path
         if problems:
             raise UserError(
-                "\n".join(problems) + f"\nNo checkpoint in {self.folder} can be used, and starting "
+                "\n".join(problems) + f"\nNo checkpoint in {folder} can be used, and starting "
                 "over would lose the run. Restore one, or choose another OUTPUT_DIR."
             )
         return None
@@ -89,8 +90,9 @@ class Checkpointer:
 
     def reopen(self, iteration: int) -> None:
         """Rename the final checkpoint as a periodic one, because the run is being extended."""
-        if (self.folder / FINAL).exists():
-            (self.folder / FINAL).replace(self.folder / periodic_name(iteration))
+        final = self.folder / FINAL
+        if final.exists():
+            final.replace(self.folder / periodic_name(iteration))
             write_text(self.folder / POINTER, periodic_name(iteration))
 
     def save(self, state: CheckpointState, names: list[str], background: bool = False) -> None:

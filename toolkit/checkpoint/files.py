@@ -147,8 +147,7 @@ def _read_safetensors(file: Path, lazily: bool) -> dict[str, Tensor]:
         # safetensors memory-maps the file, and pages that were read count as used memory until it
         # is closed, so open it anew for each tensor.
         with library.safe_open(file, "pt") as opened:
-            whole: Tensor = opened.get_tensor(name)
-            return whole[rows or ...].clone()
+            return opened.get_tensor(name)[rows or ...].clone()
 
     try:
         mapped: dict[str, Tensor] = library.load_file(file)

@@ -8,7 +8,6 @@ index says where each piece is, in plain values, and holds each file's checksum.
 
 import io
 import secrets
-from collections import ChainMap
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,12 +63,17 @@ def write_shards(path: Path, state: object) -> CheckpointState:
         ) from cause
     # Each rank checksums the files that it wrote, because its machine still has them cached.
     own = folder.glob(f"__{comm.get_rank()}_*.distcp")
-    sums = comm.all_gather({file.name: checksum(file) for file in own})
+    sums = comm.all_gather_items((file.name, checksum(file)) for file in own)
 
     def piece(name: str, chunk: dcp.ChunkStorageMetadata) -> dict[str, object]:
         place = metadata.storage_data[dcp.metadata.MetadataIndex(name, chunk.offsets)]
-        stored = {"file": place.relative_path, "offset": place.offset, "length": place.length}
-        return {"corner": list(chunk.offsets), "shape": list(chunk.sizes), **stored}
+        return {
+            "corner": list(chunk.offsets),
+            "shape": list(chunk.sizes),
+            "file": place.relative_path,
+            "offset": place.offset,
+            "length": place.length,
+        }
 
     if comm.is_main_process():
         described = {
@@ -80,8 +84,8 @@ def write_shards(path: Path, state: object) -> CheckpointState:
             }
             for name, entry in metadata.state_dict_metadata.items()
         }
-        write_archive(folder / INDEX, {"files": dict(ChainMap(*sums)), "tensors": described})
-    return {**rest, "shards": {"folder": folder.name}}
+        write_archive(folder / INDEX, {"files": dict(sums), "tensors": described})
+    return rest | {"shards": {"folder": folder.name}}
 
 
 def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, LazyTensor]:
@@ -115,7 +119,7 @@ def _read_rows(folder: Path, entry: State, rows: slice | None) -> Tensor:
         top = piece["corner"][0]
         first, end = max(start, top), min(stop, top + piece["shape"][0])
         if first < end:
-            with (folder / Path(piece["file"]).name).open("rb") as file:
+            with open(folder / Path(piece["file"]).name, "rb") as file:
                 file.seek(piece["offset"])
                 values = torch.load(
                     io.BytesIO(file.read(piece["length"])), "cpu", weights_only=True

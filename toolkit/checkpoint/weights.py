@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.utils import (
@@ -101,13 +100,12 @@ def _encoder_or_all(model: nn.Module, weights: State, checkpoint: Checkpoint) ->
 def trained_preprocessing(state: CheckpointState) -> State:
     """Return what a file says about the images that its weights expect, as entries of `info`."""
     if is_toolkit_checkpoint(state):
-        return dict(state["info"])
+        return state["info"]
     return encoders.normalization(_flattened(Checkpoint("", state).weights("raw")))
 
 
 def _part_of(checkpoint: Checkpoint, weights: State, part: str) -> State:
     """Return the tensors under `part`, looking first in the model's `weights`, then elsewhere."""
-    source = checkpoint.path
     state = checkpoint.state
     prefix = part.rstrip(".") + "."
     task = state["task"] if is_toolkit_checkpoint(state) else {}
@@ -115,11 +113,12 @@ def _part_of(checkpoint: Checkpoint, weights: State, part: str) -> State:
     for flat in places:
         if found := _under(flat, prefix):
             others = [name for name in places[0] if not name.startswith(prefix)]
-            _log_names(f"Only {part} is taken from {source}, and not", others)
+            _log_names(f"Only {part} is taken from {checkpoint.path}, and not", others)
             return found
     parts = {".".join(name.split(".")[: prefix.count(".")]) for flat in places for name in flat}
     raise UserError(
-        f"MODEL.WEIGHTS_FROM: {source} has no part {part!r}. {did_you_mean(part, parts, 20)}"
+        f"MODEL.WEIGHTS_FROM: {checkpoint.path} has no part {part!r}. "
+        f"{did_you_mean(part, parts, 20)}"
     )
 
 
@@ -134,7 +133,7 @@ def _flattened(tree: Mapping[str, object], prefix: str = "") -> State:
         name = prefix + _unwrapped(str(name), {})
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{name}.")
-        elif torch.is_tensor(value):
+        elif isinstance(value, Tensor):
             flat[name] = value
     return flat
 
@@ -180,9 +179,9 @@ def fit_weights(
         _log_names(f"The old head in {source} is not used", unused)
     fitting = {
         # A module copies weights but keeps extra state as given, so that must not be lazy.
-        name: read_all(weights[name]) if name.endswith("_extra_state") else weights[name]
-        for name in own
-        if name in weights and name not in misshapen
+        name: read_all(value) if name.endswith("_extra_state") else value
+        for name, value in weights.items()
+        if name in own and name not in misshapen
     }
     model.load_state_dict(fitting, strict=False)
 

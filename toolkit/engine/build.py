@@ -51,8 +51,7 @@ def settle_config(cfg: CfgNode, checkpoint: CheckpointState | None = None) -> Cf
     Raises:
         UserError: if a component is unknown, or its arguments are invalid.
     """
-    cfg = resolve_components(cfg)
-    cfg = with_replaced_settings(cfg, checkpoint["info"] if checkpoint else {})
+    cfg = with_replaced_settings(resolve_components(cfg), checkpoint["info"] if checkpoint else {})
     cfg.defrost()
     amp = cfg.SOLVER.AMP
     if checkpoint and cfg.SEED == -1:
@@ -249,7 +248,8 @@ def build_task_and_data(
             lazy module has not been initialised.
     """
     source = source or TaskSource()
-    state, is_own = (start.state, not start.branched) if start else (None, True)
+    state = start.state if start else None
+    is_own = not (start and start.branched)
     data = RunData(cfg, source.task_class(cfg), source.build_train_dataset, state, is_own)
     weights = None
     if cfg.MODEL.WEIGHTS and not start:

@@ -4,7 +4,6 @@ import logging.handlers
 import os
 import platform
 import shlex
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -31,8 +30,7 @@ from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import comm, credentials, file_io, log_caveat, logger, seeding
-from toolkit.utils import device as devices
+from toolkit.utils import comm, credentials, device, file_io, log_caveat, logger, seeding
 from toolkit.utils.tree import to_device
 
 from .runtime import Runtime
@@ -104,7 +102,7 @@ def environment(runtime: Runtime, trainer: type) -> dict[str, object]:
         "process count": runtime.plan.world_size,
         "thread count": runtime.threads,
         "number of accumulation steps": runtime.plan.accumulation_steps,
-        "device": devices.describe(runtime.device),
+        "device": device.describe(runtime.device),
         "precision": runtime.precision,
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
@@ -119,10 +117,11 @@ def _code_state() -> str:
     """Return the working directory's git commit, marked as dirty if files have changed since."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12"]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        return subprocess.check_output(
+            command, stderr=subprocess.DEVNULL, text=True, timeout=10
+        ).strip()
     except (OSError, subprocess.SubprocessError):
         return "not in a git repository"
-    return result.stdout.strip()
 
 
 def _log_start(runtime: Runtime, folder: Path) -> None:
@@ -134,7 +133,7 @@ def _log_start(runtime: Runtime, folder: Path) -> None:
         "toolkit": toolkit.__version__,
         "python": platform.python_version(),
         "torch": f"{torch.__version__} (torchvision {torchvision.__version__})",
-        "device": devices.describe(runtime.device),
+        "device": device.describe(runtime.device),
         "processes": f"{plan.world_size}, with {runtime.threads} thread(s) each",
         "precision": runtime.precision,
         "seed": cfg.SEED,
@@ -142,20 +141,21 @@ def _log_start(runtime: Runtime, folder: Path) -> None:
     details = {
         "command": shlex.join(sys.orig_argv),
         "working directory": os.getcwd(),
-        "host": socket.gethostname(),
+        "host": platform.node(),
         "platform": platform.platform(),
         "slurm job": os.environ.get("SLURM_JOB_ID", "none"),
         "rank": plan.rank,
         "world size": plan.world_size,
-        **devices.software(runtime.device),
+        **device.software(runtime.device),
         "code": _code_state() if comm.is_main_process() else "see rank 0",
         "plugins": source_digests(plugins),
     }
     logger.info("%s", tabulate(brief.items(), disable_numparse=True))
     logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
     for path in edited_since_import(plugins):
-        text = "%s was edited after it was imported, and its old code runs. Restart Python."
-        log_caveat(text, path)
+        log_caveat(
+            "%s was edited after it was imported, and its old code runs. Restart Python.", path
+        )
     if text := unused_allocation(plan.world_size, plan.world_size // comm.get_local_size()):
         log_caveat("%s", text)
     if source := source_of(cfg):
@@ -196,8 +196,7 @@ def describe_model(task: Task) -> str:
 
 def unread_keys(cfg: CfgNode) -> list[str]:
     """Return the keys that were set and that no rank has read. All ranks must call this."""
-    read = set(comm.all_gather_items(reads.read_so_far(cfg)))
-    return reads.unread(cfg, read)
+    return reads.unread(cfg, set(comm.all_gather_items(reads.read_so_far(cfg))))
 
 
 def unread_after_first_step(task: Task) -> list[str]:
@@ -211,7 +210,8 @@ def unread_after_first_step(task: Task) -> list[str]:
         return []
     packages = {kind.__module__.partition(".")[0] for kind in type(task).__mro__}
     own = (packages & sys.modules.keys()) - {"toolkit", "torch", "builtins"}
-    modules = [sys.modules[name] for name in own] + [load_plugin(p) for p in task.cfg.PLUGINS]
+    modules = [sys.modules[name] for name in own]
+    modules += map(load_plugin, task.cfg.PLUGINS)
     awaited = names_looked_up(modules)
     return [key for key in keys if key.rpartition(".")[2] not in awaited]
 

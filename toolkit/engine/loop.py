@@ -160,6 +160,10 @@ class TrainingLoop:
         main_metric: the name of the metric that judges the weights, once it has been computed.
     """
 
+    iter = steps_done = 0
+    stopped_early = False
+    main_metric = ""
+
     def __init__(
         self,
         task: Task,
@@ -178,8 +182,10 @@ class TrainingLoop:
         self.optimization = optimization
         self.optimizers = optimization.optimizers
         self.storage = optimization.storage
-        self.runtime = optimization.placement.runtime
-        self.cfg, self.plan, self.device = self.runtime.cfg, self.runtime.plan, self.runtime.device
+        self.runtime = runtime = optimization.placement.runtime
+        self.cfg = runtime.cfg
+        self.plan = runtime.plan
+        self.device = runtime.device
         self.timeline = task.timeline = optimization.timeline
         self.max_iter = self.timeline.max_iter
         self.output_dir = Path(self.cfg.OUTPUT_DIR)
@@ -188,9 +194,6 @@ class TrainingLoop:
         self.timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
         self.resumed_rng: State = {}
         self.chunks: list[Chunk] = []
-        self.iter = self.steps_done = 0
-        self.stopped_early = False
-        self.main_metric = ""
 
     def train(self) -> None:
         """Run all steps, then call each hook's `after_train`.

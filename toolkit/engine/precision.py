@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.utils import logger, torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, widened
 
-_HALF = (torch.float16, torch.bfloat16)
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -21,8 +20,8 @@ def widen_trained_weights(task: nn.Module, cfg: CfgNode, frozen_too: bool) -> No
     Without autocast a model cannot mix types, so its frozen weights and its 16-bit inputs are
     converted too. `frozen_too` does the same under AMP, for a task that is then used without it.
     """
-    narrow = any(p.requires_grad and p.dtype in _HALF for p in task.parameters())
-    if not (narrow and cfg.SOLVER.FLOAT32_WEIGHTS):
+    trained = {parameter.dtype for parameter in task.parameters() if parameter.requires_grad}
+    if not (trained & {torch.float16, torch.bfloat16} and cfg.SOLVER.FLOAT32_WEIGHTS):
         return
     logger.info("The model's 16-bit weights are trained in float32 (SOLVER.FLOAT32_WEIGHTS).")
     everything = frozen_too or not cfg.SOLVER.AMP.ENABLED
@@ -30,18 +29,14 @@ def widen_trained_weights(task: nn.Module, cfg: CfgNode, frozen_too: bool) -> No
         own = list(module.parameters(recurse=False))
         if everything or any(parameter.requires_grad for parameter in own):
             for tensor in [*own, *module.buffers(recurse=False)]:
-                tensor.data = _widened(tensor.data)
+                tensor.data = widened(tensor.data)
     if everything:
         for child in task.children():
             child.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor
-
-
 def _widen_inputs(module: nn.Module, args: object, kwargs: object) -> Any:
-    return map_tensors(_widened, (args, kwargs))
+    return map_tensors(widened, (args, kwargs))
 
 
 def sync_batch_norms(module: nn.Module) -> None:

@@ -18,8 +18,7 @@ from toolkit.checkpoint.migrations import is_late_answer, setting_at
 from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, to_plain, walk
-from toolkit.runs import RunFolder, weights_path
-from toolkit.runs.folder import BEST, FINAL
+from toolkit.runs.folder import BEST, FINAL, RunFolder, weights_path
 from toolkit.runs.metrics import METRICS
 from toolkit.utils import CheckpointState, State, UserError, comm, credentials, logger
 from toolkit.utils.file_io import atomic_write, is_url
@@ -106,7 +105,8 @@ def config_changes(checkpoint: CheckpointState, cfg: CfgNode) -> Changes:
     changes = {}
     refused = {}
     for path in old | new:
-        before, after = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
+        before = old.get(path, _NOT_SET)
+        after = new.get(path, _NOT_SET)
         is_respelt = path.endswith("NAME") and str(before).lower() == str(after).lower()
         if before == after or is_respelt or (path, after) in _AS_THE_RUN_CHOSE:
             continue
@@ -139,9 +139,8 @@ def starting_files(cfg: CfgNode, earlier: State) -> dict[str, list[int]]:
                 now[key] = list(map(checksum, weight_files(value)))
     first: dict[str, list[int]] = earlier.get(STARTING_FILES, now)
     replaced = {key: "replaced" for key in now if first.get(key, now[key]) != now[key]}
-    problem = "The run began with other contents in the files of these keys"
     cure = 'set MODEL.WEIGHTS "" to go on without it, or' if "MODEL.WEIGHTS" in replaced else "or"
-    _refuse(problem, replaced, cure)
+    _refuse("The run began with other contents in the files of these keys", replaced, cure)
     return first
 
 
@@ -200,14 +199,14 @@ def _has_moved(key: str, before: Any, after: Any) -> bool:
 
 def report_differences(earlier: State, now: State) -> None:
     """Warn about each change, such as a new device, that keeps a resume from being bit-exact."""
-    for name in now:
-        if earlier.get(name, now[name]) != now[name]:
+    for name, value in now.items():
+        if earlier.get(name, value) != value:
             logger.warning(
                 "The %s changed from %s to %s. The run goes on from the same step, but will not "
                 "match an unbroken one bit for bit.",
                 name,
                 earlier[name],
-                now[name],
+                value,
             )
 
 
@@ -224,8 +223,9 @@ def adopt_history(parent_checkpoint: str, folder: Path, best: State) -> State:
         if file.exists() and open_checkpoint(file)["iteration"] == best["iteration"]:
             names.append(BEST)
         else:
-            text = "The best weights up to %s are gone; the branch finds its own."
-            logger.warning(text, parent_checkpoint)
+            logger.warning(
+                "The best weights up to %s are gone; the branch finds its own.", parent_checkpoint
+            )
     for name in names:
         with open(parent / name, "rb") as old, atomic_write(folder / name) as new:
             shutil.copyfileobj(old, new)

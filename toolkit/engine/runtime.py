@@ -10,8 +10,7 @@ from typing import Self
 import torch
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan
-from toolkit.data.plan import LoaderNumbers
+from toolkit.data.plan import BatchPlan, LoaderNumbers
 from toolkit.launch import watchdog
 from toolkit.utils import State, comm
 from toolkit.utils import device as devices
@@ -104,9 +103,7 @@ class Runtime:
 
     def autocast(self) -> AbstractContextManager[object]:
         """Return the context for forward passes: `torch.autocast` if AMP is on, else a no-op."""
-        if self.amp_dtype is None:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.amp_dtype)
+        return torch.autocast(self.device.type, self.amp_dtype) if self.amp_dtype else nullcontext()
 
 
 def _count(variable: str) -> int:

@@ -9,9 +9,8 @@ from typing import Any
 from tabulate import tabulate
 
 from toolkit.data import BatchPlan, Datasets
-from toolkit.modeling import evaluation_mode
 from toolkit.modeling.cpu_kernels.inference import fast_inference
-from toolkit.modeling.modes import scratch_buffers
+from toolkit.modeling.modes import evaluation_mode, scratch_buffers
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE
 from toolkit.utils import Metrics, Results, UserError, comm, events, logger, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
@@ -147,7 +146,7 @@ def format_number(value: float | str) -> str:
 
 def results_table(results: Results) -> str:
     """Format a table with a row per dataset, or a row per metric if that would be too wide."""
-    metrics = list(dict.fromkeys(metric for values in results.values() for metric in values))
+    metrics = dict.fromkeys(metric for values in results.values() for metric in values)
     rows: list[Sequence[str]] = [["dataset", *metrics]]
     for name, values in results.items():
         rows.append([name, *(format_number(values.get(metric, "")) for metric in metrics)])

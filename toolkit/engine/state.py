@@ -54,7 +54,7 @@ class TrainingState:
 
     def _shared(self, whole: bool = True) -> CheckpointState:
         loop = self.loop
-        ema = self.loop.scorer.ema
+        ema = loop.scorer.ema
         state = task_state(loop.task, self.digests, whole)
         if ema:
             state["ema"] = state["model"] | ema.averages

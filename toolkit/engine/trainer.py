@@ -18,8 +18,7 @@ from toolkit.data import BatchPlan, DatasetLike, MapLoader, TrainLoader
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
-from toolkit.solver import OptimizerSpec, build_optimizer
-from toolkit.solver.build import describe_groups
+from toolkit.solver.build import OptimizerSpec, build_optimizer, describe_groups
 from toolkit.utils import Results, UserError, allocator, comm, events, log_caveat, logger, signals
 from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
@@ -154,7 +153,8 @@ class DefaultTrainer(build.TaskSource):
             changes = config_changes(state, self.cfg) if start else {}
             self._earlier = state["trainer"]["environment"] if start else {}
             self._runtime = Runtime.from_config(self.cfg, self._earlier)
-            self.plan, self.device = self._runtime.plan, self._runtime.device
+            self.plan = self._runtime.plan
+            self.device = self.plan.device
             with self._runtime.applied():
                 self._build(start)
                 if start:
@@ -408,9 +408,8 @@ class DefaultTrainer(build.TaskSource):
         if start:
             logger.info("Resuming from %s, after %d steps.", start.path, loop.steps_done)
             if start.branched:
-                best = validation.best
                 validation.best = comm.decided_by_main(
-                    lambda: adopt_history(start.path, path, best)
+                    lambda: adopt_history(start.path, path, validation.best)
                 )
 
     def _run_steps(self) -> None:

@@ -166,8 +166,9 @@ class Validation:
             logger.warning("%s The last weights are scored instead.", error)
             return False
         if step != self.best["iteration"]:
-            text = "%s is from steps that were abandoned on a resume, and scored best then."
-            logger.warning(text, BEST)
+            logger.warning(
+                "%s is from steps that were abandoned on a resume, and scored best then.", BEST
+            )
         restore_task(self.task, Checkpoint(path, read(path)), "auto", verify=False)
         self.known = read(path)["trainer"]["validation"]["best"]["results"]
         return True

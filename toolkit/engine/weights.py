@@ -40,7 +40,7 @@ def checkpoint_reader(cfg: CfgNode) -> Callable[[str], CheckpointState]:
     return cache(lambda path: open_checkpoint(path, lazily, verify))
 
 
-def open_weights(cfg: CfgNode, path: str | Path) -> Checkpoint:
+def open_weights(cfg: CfgNode, path: StrPath) -> Checkpoint:
     """Open a file of weights, or those that a run's folder stands for, on all ranks."""
     path = weights_path(path)
     with comm.main_process_first():

@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from toolkit.runs.metrics import known_direction
 from toolkit.utils import Batch, Metrics, Registry, Settings, comm
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, widened
 
 from .batches import join, predictions_of, targets_of
 from .spool import Spool
@@ -158,12 +156,7 @@ class MeansEvaluator(Evaluator):
 
 def to_host(values: object) -> Any:
     """Copy all tensors to the CPU. 16-bit floats become float32."""
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.detach().to("cpu", torch.float32 if is_half else None, copy=True)
-
-    return map_tensors(copy, values)
+    return map_tensors(lambda tensor: widened(tensor.detach().to("cpu", copy=True)), values)
 
 
 def collect_metrics(evaluators: Sequence[Evaluator]) -> Metrics:

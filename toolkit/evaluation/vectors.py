@@ -128,17 +128,18 @@ class BinaryEvaluator(PredictionEvaluator):
         scores = scores[is_scored]
         true = labels[is_scored] > THRESHOLD
         chosen = scores > threshold
+        positives = true.sum()
         correct = (true & chosen).sum()
         # AUROC is the chance that a positive sample outscores a negative one. A tie counts half.
         negatives = np.sort(scores[~true])
         wins = sum(negatives.searchsorted(scores[true], side).sum() for side in ("left", "right"))
-        pairs = 2 * len(negatives) * true.sum()
+        pairs = 2 * len(negatives) * positives
         return {
             "accuracy": (true == chosen).mean(),
             "auroc": wins / pairs if pairs else np.nan,
-            "f1": 2 * correct / max(true.sum() + chosen.sum(), 1),
+            "f1": 2 * correct / max(positives + chosen.sum(), 1),
             "precision": correct / max(chosen.sum(), 1),
-            "recall": correct / max(true.sum(), 1),
+            "recall": correct / max(positives, 1),
             "num_samples": len(true),
         }
 
@@ -173,7 +174,8 @@ class MultilabelEvaluator(_VectorEvaluator):
         samples = true.sum(0)
         said = chosen.sum(0)
         correct = (true & chosen).sum(0)
-        f1 = 2 * correct / np.where(samples + said, samples + said, np.nan)
+        both = samples + said
+        f1 = 2 * correct / np.where(both, both, np.nan)
         precision = list(map(_average_precision, logits.T, true.T))
         self.write(
             "per_class.csv",
@@ -188,7 +190,7 @@ class MultilabelEvaluator(_VectorEvaluator):
         return {
             "mean_ap": np.nanmean(precision) if true.any() else np.nan,
             "macro_f1": np.nanmean(f1) if true.any() else np.nan,
-            "micro_f1": 2 * correct.sum() / max(samples.sum() + said.sum(), 1),
+            "micro_f1": 2 * correct.sum() / max(both.sum(), 1),
             "exact_match": (true == chosen).all(1).mean(),
             "loss": np.logaddexp(0, np.where(true, -logits, logits)).mean(dtype=float),
             "num_samples": len(true),
@@ -211,4 +213,4 @@ def _average_precision(scores: np.ndarray, true: np.ndarray) -> float:
         return np.nan
     positives = np.sort(scores[true])
     hits = len(positives) - positives.searchsorted(positives)
-    return float(np.mean(hits / (len(scores) - np.sort(scores).searchsorted(positives))))
+    return (hits / (len(scores) - np.sort(scores).searchsorted(positives))).mean()

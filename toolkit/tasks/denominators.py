@@ -83,8 +83,7 @@ def count_of(loss: Any) -> Count | None:
         return lambda targets: SUM
     if kind != "classes":
         return torch.numel
-    weight = setting_of(loss, "weight", None)
-    return _ClassCount(weight, setting_of(loss, "ignore_index", IGNORED))
+    return _ClassCount(setting_of(loss, "weight", None), setting_of(loss, "ignore_index", IGNORED))
 
 
 def denominators(count: Count, targets: object, names: list[str], size: int) -> list[Any]:
@@ -189,9 +188,9 @@ def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: objec
 
 def _count_in_terms_of(labels: Tensor, call: LossCall) -> Count | None:
     """Return the function of a model's labels that gives the denominator of `call`, if any does."""
-    if call.counter is None or torch.equal(call.targets.flatten(), labels.flatten()):
-        return call.counter
+    targets, _, counter = call
+    if counter is None or torch.equal(targets.flatten(), labels.flatten()):
+        return counter
     # A causal language model shifts its labels, and so never predicts the first one of a row.
-    shifted = [replace(call.counter, first=1)] if labels.ndim > 1 else []
-    wanted = call.counter(call.targets)
-    return next((count for count in [*shifted, call.counter] if count(labels) == wanted), None)
+    shifted = [replace(counter, first=1)] if labels.ndim > 1 else []
+    return next((count for count in [*shifted, counter] if count(labels) == counter(targets)), None)

@@ -167,9 +167,8 @@ class GivenModelTask(SupervisedTask):
             loss: Any = self._evaluation_loss(sample, outputs)
             (gradient,) = torch.autograd.grad(total_of(loss), predictions_of(outputs))
             is_label = F.one_hot(labels.clamp(min=0), gradient.shape[1]).bool()
-            sums = gradient.sum(1).abs()
             sizes = gradient.abs().sum(1)
-            is_relative = (sums <= 1e-2 * sizes).all() and sizes.any()
+            is_relative = (gradient.sum(1).abs() <= 1e-2 * sizes).all() and sizes.any()
             if not (is_relative or torch.equal(gradient < 0, is_label)):
                 return False
             labels.add_(1).remainder_(gradient.shape[1])

@@ -102,9 +102,8 @@ class ImageTask(Task):
     def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Like `Task.checked`, but also refuse images that the model cannot be scored on."""
         self._try_examples(dataset)
-        classes = self.info.get("classes", ())
         index = index_of(dataset)
-        if classes and not index.classes and index.fact("classes") is not None:
+        if self.info.get("classes") and not index.classes and index.fact("classes") is not None:
             raise UserError(
                 f"{key} has no labels to score. Put its images in one subfolder per class; "
                 "`toolkit predict` classifies unlabelled images."
@@ -206,7 +205,7 @@ class ImageModelTask(ImageTask, SupervisedTask):
         height, width = images.shape[2:]
         if shift:
             padded = functional.pad(images, (shift,) * 4, mode="reflect")
-            moved = (padded[:, :, at : at + height, at : at + width] for at in (0, 2 * shift))
+            moved = (padded[..., at : at + height, at : at + width] for at in (0, 2 * shift))
             views = [(0.5, images), *((0.25, self.laid_out(view)) for view in moved)]
         if self.cfg.TEST.FLIP:
             views = [(weight / 2, each) for weight, view in views for each in (view, view.flip(3))]
@@ -217,9 +216,7 @@ class ImageModelTask(ImageTask, SupervisedTask):
         logits: Tensor = self.model(images)
         if isinstance(logits, Tensor) and logits.shape[1:] == (self.info["num_classes"],):
             return logits
-        found = (
-            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-        )
+        found = f"shape {tuple(logits.shape)}" if torch.is_tensor(logits) else type(logits).__name__
         raise UserError(
             f"MODEL must return logits of shape (N, {self.info['num_classes']}), one for each "
             f"class or target, but returned {found}. Let it take the argument num_classes."

@@ -67,7 +67,8 @@ class MeanLoss(Evaluator):
         # denominator of that.
         if self._call < 0 and len({id(call.targets) for call in calls}) == 1:
             targets, reduction, counter = calls[0]
-            count = counter(targets) if counter and reduction == MEAN else count
+            if counter and reduction == MEAN:
+                count = counter(targets)
         self._add(_REST, rest, count)
 
     def evaluate(self) -> Metrics:
@@ -89,7 +90,7 @@ class MeanLoss(Evaluator):
         self._is_recording = False
         if self._last and means:
             added.append(self._total_with(means) - self._total_with({}))
-        return {"loss": rest + next(itertools.chain(*comm.all_gather(added)), 0.0)} | metrics
+        return {"loss": rest + next(iter(comm.all_gather_items(added)), 0.0)} | metrics
 
     def _total(self, inputs: object, outputs: object) -> float | None:
         self._call = -1

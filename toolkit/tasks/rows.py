@@ -36,7 +36,7 @@ def join_rows(parts: Sequence[Part]) -> Any:
                 raise ValueError(f"they hold a {type(first).__name__} that differs between them")
             return first
         if first.ndim == 0:
-            mean = sum(each * size for each, size in zip(column, sizes, strict=True)) / sum(sizes)
+            mean = sum(map(torch.mul, column, sizes)) / sum(sizes)
             return torch.as_tensor(mean).to(first.dtype)
         axis = _sample_axis(column, parts)
         if len({each.movedim(axis, 0).shape[1:] for each in column}) > 1:
@@ -55,11 +55,12 @@ def padded_alike(parts: Sequence[Part], ignore_index: int | None) -> list[Part]:
     """
 
     def pad(column: Sequence[Any]) -> Sequence[Any]:
-        if not isinstance(column[0], Tensor) or column[0].ndim < 2:
+        first = column[0]
+        if not isinstance(first, Tensor) or first.ndim < 2:
             return column
         axis = _sample_axis(column, parts)
-        fill = 0 if column[0].is_floating_point() else min(int(each.min()) for each in column)
-        if ignore_index is not None and column[0].dtype == torch.long:
+        fill = 0 if first.is_floating_point() else min(int(each.min()) for each in column)
+        if ignore_index is not None and first.dtype == torch.long:
             fill = ignore_index
         shape = [max(sides) for sides in zip(*(each.shape for each in column), strict=True)]
         padded = []

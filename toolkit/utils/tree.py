@@ -49,6 +49,11 @@ def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], t
     return tree
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """Return a tensor of 16-bit floats as float32, and any other as it is."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
 def to_device(batch: object, device: torch.device) -> Any:
     """Return `batch` on `device`. The copy does not block if the tensors are in pinned memory.
 

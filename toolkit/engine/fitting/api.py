@@ -125,7 +125,8 @@ def fit(
         solver = GivenSolver(given, optimizer, scheduler, lr, undo)
 
         cfg = given.base_config(config, data.default_batch_size() if data else BATCH_SIZE)
-        assign(cfg, data.settings() if data else {})
+        if data:
+            assign(cfg, data.settings())
         sizes = [each.batch_size() for split in splits.values() for each in split.values()]
         if any(sizes):
             cfg.TEST.IMS_PER_BATCH = min(filter(None, sizes))
@@ -232,7 +233,7 @@ def predict(
         data = given.encoding.inputs(data)  # Its rows are inputs, and not pairs with a target.
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         task = scorer.task
-        plan = scorer.placement.runtime.plan
+        plan = scorer.plan
         is_stream = not is_map_dataset(dataset)
         if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
             plan = replace(plan, rank=0, world_size=1)
@@ -260,8 +261,9 @@ def _scoring(
     given: GivenModel, data: object, batch_size: int | None, config: Config, overrides: Overrides
 ) -> Iterator[tuple[Scorer, Any]]:
     with given.borrow():
-        given.encoding.classes = list(given.encoding.known_classes)
-        given.encoding.features = list(given.encoding.known_features)
+        encoding = given.encoding
+        encoding.classes = list(encoding.known_classes)
+        encoding.features = list(encoding.known_features)
         read = given.read(data)
         dataset = read.for_evaluation()
         if index_of(dataset).size == 0:
@@ -273,6 +275,6 @@ def _scoring(
         apply_arguments(cfg, {"`batch_size`": {"TEST.IMS_PER_BATCH": batch_size}}, overrides)
         runtime = Runtime.from_config(settle_config(cfg))
         with runtime.applied(training=False):
-            classes = given.encoding.classes or index_of(dataset).classes
+            classes = encoding.classes or index_of(dataset).classes
             task = given.build_task(runtime.cfg, {"classes": classes} if classes else {}, read)
             yield Scorer(Placement(task, runtime)), dataset

@@ -83,10 +83,11 @@ class GivenModel:
 
     def base_config(self, config: Config, batch_size: int) -> CfgNode:
         """Return the config to which the other arguments are applied."""
-        if config is not None or self.task is None or not self.task.has_own_config:
+        task = self.task
+        if config is not None or task is None or not task.has_own_config:
             return base_config(config, batch_size)
-        cfg = base_config(self.task.cfg, batch_size)
-        if self.task.step:  # It has been trained, so its first weights must not be loaded again.
+        cfg = base_config(task.cfg, batch_size)
+        if task.step:  # It has been trained, so its first weights must not be loaded again.
             cfg.MODEL.WEIGHTS = ""
         return cfg
 
@@ -94,7 +95,9 @@ class GivenModel:
         task = self.task
         evaluators = as_evaluators(self.evaluators)
         if task is not None:
-            task.cfg, task.info, task.given_evaluators = cfg, {**info, **task.info}, evaluators
+            task.cfg = cfg
+            task.info = info | task.info
+            task.given_evaluators = evaluators
             if data and any(map(nn.parameter.is_lazy, self.model.parameters())):
                 with evaluation_mode(self.model):
                     task.loss(self._sample(data))
@@ -140,13 +143,15 @@ class GivenModel:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
         for module in model.modules():
             undo.enter_context(torch_compat.keeping_call(module))
-            kept = {key: vars(module)[key] for key in vars(module).keys() & {"training", "forward"}}
-            undo.callback(vars(module).update, kept)
-            undo.callback(vars(module).pop, "forward", None)
-        if self.task is not None:
-            undo.callback(setattr, self.task, "cfg", self.task.cfg)
-        if isinstance(self.task, LightningTask):
-            self.task.attach(undo)
+            attributes = vars(module)
+            kept = {key: attributes[key] for key in ("training", "forward") if key in attributes}
+            undo.callback(attributes.update, kept)
+            undo.callback(attributes.pop, "forward", None)
+        task = self.task
+        if task is not None:
+            undo.callback(setattr, task, "cfg", task.cfg)
+        if isinstance(task, LightningTask):
+            task.attach(undo)
         return undo
 
 

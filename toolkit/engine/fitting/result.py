@@ -12,7 +12,7 @@ from toolkit.runs.curves import run_chart
 from toolkit.utils import Results, StrPath
 
 
-class FitResult(dict[str, dict[str, float]]):
+class FitResult(Results):
     """The metrics by dataset name, as in `result["val"]["accuracy"]`, with the run's history.
 
     Attributes:

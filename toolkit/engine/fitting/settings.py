@@ -1,12 +1,12 @@
 """Turning the arguments of `fit` into a config, and into a record of the objects among them."""
 
-import itertools
 import re
-import types
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, count, product
 from pathlib import Path
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ _PLAIN = bool, int, float, str, type(None)
 
 
 def assign(cfg: CfgNode, settings: Overrides) -> None:
-    pairs = itertools.chain(*settings.items()) if isinstance(settings, Mapping) else settings or ()
+    pairs = chain(*settings.items()) if isinstance(settings, Mapping) else settings or ()
     cfg.merge_from_list(list(pairs))
 
 
@@ -76,7 +76,7 @@ def apply_arguments(cfg: CfgNode, arguments: Arguments, overrides: Overrides) ->
     before = flatten(cfg)
     assign(cfg, overrides)
     after = flatten(cfg)
-    for key, prefix in itertools.product(before | after, settled):
+    for key, prefix in product(before | after, settled):
         if f"{key}.".startswith(f"{prefix}.") and before.get(key) != after.get(key):
             raise UserError(
                 f"{settled[prefix]} settles {prefix} already. Remove {prefix} from `overrides`."
@@ -93,7 +93,7 @@ def in_python_terms(message: str) -> str:
 def new_folder() -> Path:
     """Make the first folder `output/fit-N` that does not exist."""
     RunFolder("output").create()
-    for number in itertools.count(1):
+    for number in count(1):
         folder = Path("output", f"fit-{number}")
         with suppress(FileExistsError):
             folder.mkdir()
@@ -191,7 +191,7 @@ def describe(thing: object, with_code: bool = True) -> str:
         text = re.sub(r"0x\w+", "", repr(thing)) + name_of(thing)
         return digest(text + inner(getattr(thing, "hparams", None)))
     thing = getattr(thing, "__func__", thing)
-    if with_code and isinstance(thing, types.FunctionType):
+    if with_code and isinstance(thing, FunctionType):
         code = thing.__code__
         values = [*code.co_consts, *map(thing.__globals__.get, code.co_names)]
         values += thing.__defaults__ or ()

@@ -85,14 +85,13 @@ class FitTrainer(DefaultTrainer):
         task = given.build_task(cfg, info, data)
         if isinstance(task, GivenModelTask) and data and not cfg.SOLVER.SKIP_NONFINITE_STEPS:
             task.checked(data.dataset, "train")
-        details = given.details() | {"scheduler": describe(solver.scheduler)}
         # A run keeps the length of its epochs. In a fixed order, no sample may always be left out.
         drop_last = cfg.DATALOADER.SAMPLER.NAME != "sequential" or data is None
         if data and data.loader is not None:
             drop_last = data.drop_last
         task.info[GIVEN] = {
             **names,
-            "details": details,
+            "details": given.details() | {"scheduler": describe(solver.scheduler)},
             "drop_last": earlier.get("drop_last", drop_last),
             "sampler_seed": earlier.get("sampler_seed", True),
         }
@@ -109,10 +108,11 @@ class FitTrainer(DefaultTrainer):
 
     def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
         data = self._data
-        plan = replace(plan, drop_last=self.task.info[GIVEN]["drop_last"])
+        record = self.task.info[GIVEN]
+        plan = replace(plan, drop_last=record["drop_last"])
         loader = super().build_train_loader(dataset, plan)
         # A run may have begun with its own seed in place of that of the sampler's generator.
-        sampler_seed = self.task.info[GIVEN]["sampler_seed"]
+        sampler_seed = record["sampler_seed"]
         if data and data.order and (sampler_seed or not data.may_be_split):
             if dataset is data.dataset and isinstance(loader, MapLoader):
                 data.order.check_ranks()
@@ -123,12 +123,8 @@ class FitTrainer(DefaultTrainer):
                     "DATASETS.VAL_FRACTION or with this task's loader. Give `val`, or remove it."
                 )
         if data and data.loader is not None:
-            parts = [
-                digest(data.order and data.order.latest),
-                data.loader.collate_fn,
-                data.drop_last,
-            ]
-            self.task.info[GIVEN]["details"]["train"] = describe(parts)
+            order = digest(data.order and data.order.latest)
+            record["details"]["train"] = describe([order, data.loader.collate_fn, data.drop_last])
         if plan.world_size > 1 and isinstance(loader, MapLoader):
             size = loader.smallest_batch
             losses = [*self.task.phases(), self._given.loss]

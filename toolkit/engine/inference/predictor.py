@@ -37,9 +37,8 @@ class Prediction:
 
     def top(self, k: int = 5) -> list[tuple[str, float]]:
         """Return the `k` most likely classes as `(name, probability)`, most likely first."""
-        values, indices = self.probabilities.sort(descending=True, stable=True)
-        names = [self.classes[index] for index in indices[:k].tolist()]
-        return list(zip(names, values[:k].tolist(), strict=True))
+        order = self.probabilities.argsort(descending=True, stable=True)
+        return [(self.classes[index], self.probabilities[index].item()) for index in order[:k]]
 
 
 class DefaultPredictor:

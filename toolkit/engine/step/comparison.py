@@ -169,7 +169,8 @@ class SideStep:
         def add(totals: Values, name: str, value: Tensor) -> None:
             flat = value.detach().to_dense().flatten()
             kept = flat[:: len(flat) // _KEPT_VALUES | 1].to(CPU)
-            kept = torch.view_as_real(kept) if kept.is_complex() else kept
+            if kept.is_complex():
+                kept = torch.view_as_real(kept)
             totals[name] = totals.get(name, 0) + kept.double()
 
         for runner in self.runners:
@@ -191,15 +192,17 @@ def _gradients(
     """Return the gradients of `parameters`, and set only those of the `leaves`."""
     if runner.runtime.plan.world_size == 1 and not runner.recorded:
         # Reentrant checkpointing allows no other kind of backward pass.
-        runner.placement.task.zero_grad()
+        task = runner.placement.task
+        task.zero_grad()
         loss.backward()
         found = [parameter.grad for parameter in parameters]
-        runner.placement.task.zero_grad()
+        task.zero_grad()
         return found
     # DDP would take an ordinary backward pass as a part of the first step.
     gradients = torch.autograd.grad(loss, parameters + leaves, allow_unused=True)
     for leaf, gradient in zip(leaves, gradients[len(parameters) :], strict=True):
-        leaf.grad = leaf.grad if gradient is None else gradient
+        if gradient is not None:
+            leaf.grad = gradient
     return gradients
 
 

@@ -143,7 +143,8 @@ class CpuKernels(Shortcut):
                 yield
             self.was_taken |= graph.used
 
-        self.was_taken, self.placement.kernels = False, kernels
+        self.was_taken = False
+        self.placement.kernels = kernels
         yield
 
 
@@ -171,11 +172,11 @@ class Products(Shortcut):
 def shortcuts_for(placement: Placement) -> list[Shortcut]:
     """Return the shortcuts that the config allows and the task can take, in order of trial."""
     task = placement.task
-    model = placement.runtime.cfg.MODEL
+    runtime = placement.runtime
     shortcuts: list[Shortcut] = []
-    if task.offers_channels_last and model.CHANNELS_LAST is not False:
+    if task.offers_channels_last and runtime.cfg.MODEL.CHANNELS_LAST is not False:
         shortcuts.append(ChannelsLast(placement))
-    allowed = placement.runtime.device == CPU and inference.are_allowed(placement.runtime.cfg)
+    allowed = runtime.device == CPU and inference.are_allowed(runtime.cfg)
     if allowed and substitution.can_profit(task):
         shortcuts.append(CpuKernels(placement))
     shortcuts += task.shortcuts()
