@@ -180,15 +180,16 @@ class MapLoader(TrainLoader):
                 "sampler gives other sizes. Let it give that size, or single indices. Give a "
                 "DataLoader drop_last=True."
             )
-        if plan.drop_last and min(sizes) < min(size, plan.world_size * plan.accumulation_steps):
+        smallest = min(sizes)
+        if plan.drop_last and smallest < min(size, plan.world_size * plan.accumulation_steps):
             raise UserError(
-                f"DATALOADER.SAMPLER gives a batch of {min(sizes)}, too few for {plan.world_size} "
+                f"DATALOADER.SAMPLER gives a batch of {smallest}, too few for {plan.world_size} "
                 f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
                 "leave such a batch out."
             )
         self._drawn_epoch = epoch
         self._indices = indices
-        self.smallest_batch = min(sizes)
+        self.smallest_batch = smallest
         self._bounds = list(itertools.accumulate(sizes, initial=0))
 
     def steps(self, start: int) -> Steps:

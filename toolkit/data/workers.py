@@ -96,13 +96,12 @@ class _Jobs(Dataset):
     def __getitem__(self, job: Any) -> Answer:
         """Do a job. If a UserError were raised here, torch would add a traceback to it."""
         try:
-            result, refusal = self.function(job), None
+            result = self.function(job)
         except UserError as error:
-            result = None
-            refusal = str(error)
+            return None, str(error), ()
         new_keys = keys_read - self.keys_known
         self.keys_known |= new_keys
-        return result, refusal, new_keys
+        return result, None, new_keys
 
 
 def _unchanged(result: object) -> Any:

@@ -1,6 +1,7 @@
 """The hooks that a config can name."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
 
@@ -19,6 +20,7 @@ HOOK_REGISTRY = Registry("hook")
 
 
 @HOOK_REGISTRY.register("profiler")
+@dataclass(eq=False)
 class Profiler(HookBase):
     """Records a profiler trace of a few steps, for Perfetto or chrome://tracing.
 
@@ -34,12 +36,13 @@ class Profiler(HookBase):
         ValueError: if `start` is negative.
     """
 
-    def __init__(self, start: int = 10, steps: Count = 5, memory: bool = False) -> None:
-        if start < 0:
+    start: int = 10
+    steps: Count = 5
+    memory: bool = False
+
+    def __post_init__(self) -> None:
+        if self.start < 0:
             raise ValueError("start must be at least 0")
-        self.start = start
-        self.steps = steps
-        self.memory = memory
         self._profile: torch.profiler.profile | None = None
 
     def before_train(self) -> None:
@@ -70,6 +73,7 @@ class Profiler(HookBase):
 
 
 @HOOK_REGISTRY.register("precise_bn")
+@dataclass(eq=False)
 class PreciseBN(HookBase):
     """Measures BatchNorm's statistics anew before each evaluation (Wu and Johnson, 2021).
 
@@ -84,8 +88,7 @@ class PreciseBN(HookBase):
         UserError: before training, if no BatchNorm layer trains, or the data is a stream.
     """
 
-    def __init__(self, steps: Count = 200) -> None:
-        self.steps = steps
+    steps: Count = 200
 
     def before_train(self) -> None:
         norms = (m for m in self.trainer.model.modules() if isinstance(m, torch_compat.BatchNorm))

@@ -1,9 +1,9 @@
 """Calling a model with the arguments that it expects, and finding a loss among its outputs."""
 
 import inspect
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -25,7 +25,7 @@ class Forward(NamedTuple):
 
 
 # Reading a signature takes longer than running a small model.
-_signatures: weakref.WeakKeyDictionary[object, Forward] = weakref.WeakKeyDictionary()
+_signatures = WeakKeyDictionary[object, Forward]()
 
 
 def forward_of(model: nn.Module) -> Forward:

@@ -16,17 +16,11 @@ from toolkit.utils import Batch, Settings, UserError, log_caveat
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors
 
-from .denominators import (
-    TOTAL,
-    Count,
-    count_of,
-    kind_of,
-    recording_loss_calls,
-    setting_of,
-)
+from .denominators import TOTAL, Count, count_of, kind_of, recording_loss_calls, setting_of
 from .rows import Part, join_rows, padded_alike
 
 _TOTAL_KEYS = ("loss", "total", "total_loss", "loss_total")
+_MISFITS = IndexError, RuntimeError, ValueError
 _TAKING_TENSORS = ("torch.", "toolkit.modeling.")  # The losses of these packages take no dict.
 
 Loss = Tensor | Mapping[str, Tensor]
@@ -152,7 +146,7 @@ class Criterion(nn.Module):
             return call(outputs, self._matched(outputs, targets, call))
         try:
             loss = call(outputs, targets)
-        except (IndexError, RuntimeError, ValueError):
+        except _MISFITS:
             self._refuse_unfit_labels(outputs, targets)
             raise
         if hasattr(self.function, "count") or extra or options:
@@ -190,7 +184,7 @@ class Criterion(nn.Module):
             try:
                 shapes = shapes_made_by(lambda: call(outputs.clone(), given.clone()))
                 pairs = torch.broadcast_shapes(outputs.shape, targets.shape).numel()
-            except (IndexError, RuntimeError, ValueError):
+            except _MISFITS:
                 return True
             return pairs > outputs.numel() and any(shape.numel() == pairs for shape in shapes)
 
@@ -243,8 +237,7 @@ class Criterion(nn.Module):
 
 def _wide_copy(tensor: Tensor) -> Tensor:
     """Copy a tensor, since a loss may work in place. Half precision becomes float32."""
-    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.to(torch.float32 if is_half else tensor.dtype, copy=True)
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.clone()
 
 
 def _may_be_meant(other: Tensor, predictions: Tensor) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from toolkit.checkpoint.migrations import regroup_optimizer
 from toolkit.checkpoint.shards import local, shard_like
@@ -67,7 +68,7 @@ class Optimization:
         self,
         placement: Placement,
         timeline: Timeline,
-        build: Callable[[OptimizerSpec], torch.optim.Optimizer] | None = None,
+        build: Callable[[OptimizerSpec], Optimizer] | None = None,
         storage: events.EventStorage | None = None,
     ) -> None:
         task = placement.task
@@ -261,12 +262,8 @@ class Optimization:
                 rebuild = partial(build_with_exempt, cfg, spec)
                 if not regroup_optimizer(saved, optimizer, spec.module, rebuild):
                     # All other settings keep their saved values, including any that a hook set.
-                    groups = (
-                        saved["param_groups"],
-                        state["configured"][name],
-                        self._configured[name],
-                    )
-                    for group, old, new in zip(*groups, strict=True):
+                    changes = zip(state["configured"][name], self._configured[name], strict=True)
+                    for group, (old, new) in zip(saved["param_groups"], changes, strict=True):
                         group.update(new.items() - old.items())
                 _load_optimizer(optimizer, saved)
             except (KeyError, ValueError) as error:
@@ -307,15 +304,14 @@ def _follow(copy: MomentumCopy, momentum: float) -> None:
     torch_compat.foreach_lerp_(own, followed, 1 - momentum)
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> list[Settings]:
-    simple = (bool, int, float, type(None))
+def _settings(optimizer: Optimizer) -> list[Settings]:
     return [
-        {key: value for key, value in group.items() if isinstance(value, simple)}
+        {key: value for key, value in group.items() if isinstance(value, int | float | None)}
         for group in optimizer.param_groups
     ]
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
+def _load_optimizer(optimizer: Optimizer, saved: State) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):
         entry = saved["state"].get(index, {})

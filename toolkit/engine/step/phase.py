@@ -234,7 +234,9 @@ class PhaseRunner:
         split = None
         forward: Any = None if is_trial else self.forward
         if len(chunks) > 1 or comm.get_world_size() > 1:
-            split = Split(placement, self.phase, chunks, enter_chunk, self._defers and not is_trial)
+            split = Split(
+                placement.task, plan, self.phase, chunks, enter_chunk, self._defers and not is_trial
+            )
         for index, (batch, count) in enumerate(chunks):
             enter_chunk(index)
             self.storage.weight = count

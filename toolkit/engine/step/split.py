@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from toolkit.data import Chunk
+from toolkit.data import BatchPlan, Chunk
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.tasks import Criterion, Phase, SupervisedTask
+from toolkit.tasks import Criterion, Phase, SupervisedTask, Task
 from toolkit.tasks.calling import has_targets
 from toolkit.tasks.criterion import Loss, TargetsIn, Terms, in_scope
 from toolkit.tasks.denominators import SUM, Count, denominators
 from toolkit.tasks.rows import Part
 from toolkit.utils import UserError, comm, events, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, tensors_in
-
-from ..parallel.placement import Placement
 
 EnterChunk = Callable[[int], None]
 """Tells the task and the hooks the index of the chunk that is about to run."""
@@ -31,6 +30,7 @@ _UNEQUAL_CALLS = (
 )
 
 
+@dataclass
 class Split:
     """The `Scope` of one phase's pass over this rank's chunks.
 
@@ -46,24 +46,18 @@ class Split:
         denominator: that of such a loss on this rank, and None for any other loss.
     """
 
-    def __init__(
-        self,
-        placement: Placement,
-        phase: Phase,
-        chunks: list[Chunk],
-        enter_chunk: EnterChunk,
-        defers: bool,
-    ) -> None:
-        self.plan = placement.runtime.plan
-        self.defers = defers
-        self.denominator: float | None = None
-        self.task, self.device = placement.task, self.plan.device
-        self.phase = phase
-        self.chunks = chunks
-        self.enter_chunk = enter_chunk
+    task: Task
+    plan: BatchPlan
+    phase: Phase
+    chunks: list[Chunk]
+    enter_chunk: EnterChunk
+    defers: bool
+    denominator: float | None = None
+
+    def __post_init__(self) -> None:
         # If the phase says what its loss is, that holds for any criterion in it.
-        self.count = (lambda batch: SUM) if phase.reduction == "sum" else phase.count
-        self.sizes = [chunk.count for chunk in chunks]
+        self.count = (lambda batch: SUM) if self.phase.reduction == "sum" else self.phase.count
+        self.sizes = [chunk.count for chunk in self.chunks]
         self.kept: list[Any] = []
         self.leaves: list[Tensor] = []  # These must get their gradients in the first chunk.
         self._seeds: list[int] = []
@@ -147,7 +141,7 @@ class Split:
             return number.detach().float().reshape(())
         # A CUDA graph can fill in a number from the host, but cannot copy it.
         value = 1 if number is SUM else float(number)
-        return torch.full((), value, device=self.device, dtype=torch.float32)
+        return torch.full((), value, device=self.plan.device, dtype=torch.float32)
 
     def whole(self, criterion: Criterion, arguments: tuple[object, ...]) -> Loss:
         """Compute the loss once, and hand each later chunk the gradient of its own outputs.
@@ -160,7 +154,7 @@ class Split:
             self.kept[-1] = map_tensors(Tensor.detach, loss), previewed
             return _scaling_gradients(loss, 1 / self.weight)
         # This has a gradient even if only the loss's own parameters are trained.
-        zero = torch.zeros((), device=self.device, requires_grad=True)
+        zero = torch.zeros((), device=self.plan.device, requires_grad=True)
         earlier = tensors_in(previewed[self._index - 1])
         for tensor, leaf in zip(tensors_in(arguments), earlier, strict=True):
             if leaf.grad is not None:
@@ -177,7 +171,7 @@ class Split:
         # Every rank computes the same loss, but has the gradient of its own rows only. Gradient
         # sync takes the mean of those, where their sum is needed.
         own = list(map(Part, [arguments, *previewed], self.sizes))
-        ranks = comm.all_gather_tensors(own, self.device)
+        ranks = comm.all_gather_tensors(own, self.plan.device)
         ranks[comm.get_rank()] = _scaling_gradients(own, len(ranks))
         collectives = torch_compat.collectives_so_far()
         with comm.alone():
