@@ -112,7 +112,7 @@ def with_replaced_settings(cfg: Any, info: State) -> Any:
     return cfg
 
 
-def is_late_answer(state: State, key: str, value: object) -> bool:
+def is_late_answer(state: CheckpointState, key: str, value: object) -> bool:
     """Return whether an upgraded run may be given a setting that it left open.
 
     A refusal that asks for the setting would otherwise leave the run no way to resume.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from toolkit.utils import UserError
+from toolkit.utils import Batch, UserError
 from toolkit.utils.tree import TARGET_KEYS
 
 from .files import composed
@@ -106,7 +106,7 @@ class Encoding:
             ) from None
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
-    def collate_rows(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def collate_rows(self, rows: list[dict[str, Any]]) -> Batch:
         """Collate dicts that hold lists, as a Hugging Face dataset gives them, and pad tokens."""
         is_ragged = len({len(row.get("input_ids", ())) for row in rows}) > 1
         if is_ragged and "attention_mask" not in rows[0]:

@@ -1,7 +1,6 @@
 """One form of batch for cached clips and clips of pixels."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,6 +12,9 @@ from toolkit.utils import UserError, seeding
 
 from .cache import EncodedClips, LatentClips
 from .codec import Codec
+
+Items = dict[str, Any]
+"""A clip, or a batch of clips: `pixels` and `caption`, or `latents` and `text`, with a `seed`."""
 
 
 class SeededClips(Dataset):
@@ -54,7 +56,7 @@ class SeededClips(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Items:
         item = self.source[index]
         if not isinstance(self.source, LatentClips):
             item = {"pixels": item[0], "caption": item[1]}
@@ -121,7 +123,7 @@ class Batch(NamedTuple):
         return torch.cat([hidden, torch.where(hidden, blank, hints)], dim=1)
 
 
-def encode_batch(items: Mapping[str, Any], codec: Codec) -> Batch:
+def encode_batch(items: Items, codec: Codec) -> Batch:
     """Build a batch from the collated items of `SeededClips`."""
     if "pixels" in items:
         pixels = items["pixels"]

@@ -25,6 +25,9 @@ FORMAT = 1
 ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
 _NAMES_SHOWN = 20
 
+Latents = dict[str, Tensor]
+"""An encoded clip: its `latents` and its `text`."""
+
 
 def read_settings(cache: Path) -> Settings:
     """Return how a cache was encoded, and refuse a folder that is no cache."""
@@ -93,7 +96,7 @@ class LatentClips(Dataset):
             shown = ", ".join(names[:_NAMES_SHOWN])
             log_caveat(f"{self.root}: {len(names)} left out as {reason}: {shown}")
 
-    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+    def read(self, row: int, frames: slice) -> Latents:
         """Return the item that has these frames of the clip at the position `row`."""
         raise NotImplementedError
 
@@ -104,7 +107,7 @@ class LatentClips(Dataset):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> Latents:
         row = self.rows[index]
         start = int(torch.randint(self._lengths[row] - self.frames + 1, ()))
         return self.read(row, slice(start, start + self.frames))
@@ -151,6 +154,6 @@ class EncodedClips(LatentClips):
             )
         codec.blanks[blank.shape[1:]] = blank
 
-    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+    def read(self, row: int, frames: slice) -> Latents:
         with open_tensors(self._files[row]) as file:
             return {"latents": file.get_slice("latents")[frames], "text": file.get_tensor("text")}

@@ -18,7 +18,7 @@ from toolkit.data import DATASET_REGISTRY, files_by_stem, find_files, load_split
 from toolkit.utils import UserError, digest
 
 from .base import Base, read_json
-from .cache import ENCODE, LatentClips
+from .cache import ENCODE, LatentClips, Latents
 from .codec import LatentCodec
 
 Array = np.ndarray | Tensor
@@ -146,7 +146,7 @@ class StoredLatents(LatentClips):
                 "stored times the VAE's scaling factor. Set ARGS.scaled to true or false."
             )
 
-    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+    def read(self, row: int, frames: slice) -> Latents:
         video, prompt = self._record(row)
         text = _floats(prompt).reshape(prompt.shape[-2:])
         return {"latents": _floats(video[frames]) * self._scale, "text": text}

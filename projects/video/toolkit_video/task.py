@@ -28,7 +28,7 @@ from toolkit.utils import (
 )
 
 from .base import Base
-from .batches import Batch, SeededClips, encode_batch, parts_of
+from .batches import Batch, Items, SeededClips, encode_batch, parts_of
 from .codec import Codec, build_codec
 from .diffusion import Diffusion
 from .media import check_format, tile, write_clip
@@ -182,7 +182,7 @@ class VideoTask(Task):
             part.check(self.codec)
         return dataset
 
-    def build_eval_loader(self, dataset: MapDataset, plan: BatchPlan) -> Iterator[dict[str, Any]]:  # type: ignore[override]
+    def build_eval_loader(self, dataset: MapDataset, plan: BatchPlan) -> Iterator[Items]:  # type: ignore[override]
         """Yield this rank's batches, with the position of each one's first clip as `start`."""
         start = plan.test_shard(len(dataset)).start
         for batch in super().build_eval_loader(dataset, plan):
@@ -191,7 +191,7 @@ class VideoTask(Task):
 
     # Training
 
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self, batch: Items) -> Tensor:
         """Return the mean squared denoising error, with random masks and caption dropout."""
         clips = encode_batch(batch, self.codec)
         video = self.cfg.VIDEO
@@ -216,7 +216,7 @@ class VideoTask(Task):
 
     # Evaluation
 
-    def inference(self, batch: Any) -> dict[str, Tensor]:
+    def inference(self, batch: Items) -> dict[str, Tensor]:
         """Score each clip, with its whole hint and caption, and the same noise every time.
 
         Returns:

@@ -28,7 +28,7 @@ from . import ops
 from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .reading import Job, is_resident, read_batches
-from .spec import ImageSpec
+from .spec import ImageSpec, Range
 from .transforms.base import BatchMix, LabelledImages, build_augmentations
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop
@@ -202,7 +202,7 @@ class View:
     """
 
     size: Size | None = None
-    scale: tuple[float, float] | None = None
+    scale: Range | None = None
 
 
 def build_view_loader(

@@ -17,7 +17,7 @@ from toolkit.config.plugins import plugin_that_offers
 from toolkit.utils import Registry, UserError, did_you_mean
 from toolkit.utils.registry import owner
 
-from ..spec import ImageSpec
+from ..spec import ImageSpec, Range
 
 LabelledImages = tuple[Tensor, Tensor]
 """Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W)."""
@@ -103,13 +103,13 @@ def integers(draws: Tensor, count: int | Tensor) -> Tensor:
     return (draws * count).long()
 
 
-def between(draws: Tensor, bounds: tuple[float, float]) -> Tensor:
+def between(draws: Tensor, bounds: Range) -> Tensor:
     """Turn uniform `draws` in [0, 1) into uniform numbers within `bounds`."""
     low, high = bounds
     return low + (high - low) * draws
 
 
-def check_interval(name: str, bounds: tuple[float, float], most: float = 1000) -> None:
+def check_interval(name: str, bounds: Range, most: float = 1000) -> None:
     if not 0 < bounds[0] <= bounds[1] <= most:
         raise ValueError(f"{name} must be [low, high] with 0 < low <= high <= {most}, not {bounds}")
 

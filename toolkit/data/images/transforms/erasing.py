@@ -11,6 +11,7 @@ from toolkit.config.limits import Limits
 from toolkit.utils.tree import to_device
 
 from ..ops import size_of
+from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval, integers
 
 
@@ -97,8 +98,8 @@ class RandomErasing(BatchTransform):
     """
 
     p: Share = 0.5
-    scale: tuple[float, float] = (0.02, 0.4)
-    ratio: tuple[float, float] = (0.3, 1 / 0.3)
+    scale: Range = (0.02, 0.4)
+    ratio: Range = (0.3, 1 / 0.3)
     tries: Annotated[int, Limits(1, 1000, "a whole number from 1 to 1000")] = 20
 
     normalized = True

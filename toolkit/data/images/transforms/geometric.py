@@ -15,6 +15,7 @@ from toolkit.utils import Size, seeding
 from toolkit.utils.tree import to_device
 
 from ..ops import size_of, to_nchw, to_nhwc
+from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, integers
 
 _SCATTERING_FACTOR = 0x9E3779B97F4A7C15  # 2^64 divided by the golden ratio
@@ -134,8 +135,8 @@ class RandomResizedCrop(BatchTransform):
     """
 
     image_size: Size
-    scale: tuple[float, float] = (0.08, 1.0)
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    scale: Range = (0.08, 1.0)
+    ratio: Range = (3 / 4, 4 / 3)
 
     num_draws = 22  # Two draws place the box, and each of the ten tries takes two more.
 

@@ -17,6 +17,7 @@ from toolkit.utils import UserError
 from toolkit.utils.tree import to_device
 
 from ..ops import to_channels, to_nchw, to_nhwc
+from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval
 
 
@@ -133,7 +134,7 @@ class GaussianBlur(_Photometric):
         p: the probability that an image is changed.
     """
 
-    sigma: tuple[float, float] = (0.1, 2.0)
+    sigma: Range = (0.1, 2.0)
     p: Share = 0.5
 
     num_draws = 2
