@@ -26,21 +26,22 @@ def inherited_preprocessing(cfg: CfgNode, info: Info, stored: CheckpointState) -
     earlier = trained_preprocessing(stored)
     if not earlier.keys() & info >= {"in_channels", "mean", "std"}:
         return {}
+    settings = cfg.INPUT
     channels = earlier["in_channels"]
     # Only grey and RGB convert to each other.
     is_suitable = {channels, info["in_channels"]} in ({channels}, {1, 3})
-    if not is_suitable or cfg.INPUT.CHANNELS not in ("auto", channels):
+    if not is_suitable or settings.CHANNELS not in ("auto", channels):
         return {}
     inherited = {
         "in_channels": channels,
-        "mean": list(cfg.INPUT.MEAN) or earlier["mean"],
-        "std": list(cfg.INPUT.STD) or earlier["std"],
+        "mean": list(settings.MEAN) or earlier["mean"],
+        "std": list(settings.STD) or earlier["std"],
     }
     if _covers(earlier.get("value_range"), info.get("value_range")) and info["clip"] != [0, 1]:
         # The new range was measured and not configured, and it resembles the old one, so the images
         # probably come from the same sensor.
         inherited["value_range"] = earlier["value_range"]
-    if not (cfg.INPUT.MEAN and cfg.INPUT.STD):
+    if not (settings.MEAN and settings.STD):
         logger.info("Images are normalised as they were for %s.", cfg.MODEL.WEIGHTS)
     return inherited
 

@@ -36,14 +36,13 @@ class Scorer:
         self.task = placement.task
         self.plan = placement.runtime.plan
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Inside the block, the model holds its averaged weights, if it has any."""
-        with ExitStack() as undo:
-            if self.ema:
-                self.ema.swap()
-                undo.callback(self.ema.swap)
-            yield
+    def averaged(self) -> ExitStack:
+        """Give the model its averaged weights, if it has any. Closing the result undoes that."""
+        undo = ExitStack()
+        if self.ema:
+            self.ema.swap()
+            undo.callback(self.ema.swap)
+        return undo
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

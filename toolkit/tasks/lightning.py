@@ -2,11 +2,11 @@
 
 import math
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -50,11 +50,11 @@ class LightningTask(StepTask):
     """
 
     model: Any
+    test_names: Sequence[str] = ()
+    receiver: "_Logged | None" = None
 
     def __init__(self, model: nn.Module, stages: str) -> None:
         super().__init__(model, lambda model, batch: self._training_loss(batch))
-        self.test_names: Sequence[str] = ()
-        self.receiver: _Logged | None = None
         self._modes = [(module, module.training) for module in model.modules()]
         hooks = [*filter(_OTHER_EVENTS.match, dir(lightning_base(model))), *_OTHER_HOOKS.split()]
         unhonoured = [name for name in hooks if re.search(stages, name) and self.defines(name)]
@@ -76,9 +76,11 @@ class LightningTask(StepTask):
 
     def attach(self, undo: ExitStack) -> None:
         """Stand in for Lightning's trainer and its log, until `undo` is closed."""
-        self.model.trainer, self.model.log = _Trainer(self), self._log
-        undo.callback(setattr, self.model, "trainer", None)
-        undo.callback(delattr, self.model, "log")
+        model = self.model
+        model.trainer = _Trainer(self)
+        model.log = self._log
+        undo.callback(setattr, model, "trainer", None)
+        undo.callback(delattr, model, "log")
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Like Lightning, train each module in the mode that it came in."""
@@ -134,7 +136,7 @@ class LightningTask(StepTask):
     def _log(self, name: str, value: Any, *_: object, **options: Any) -> None:
         if options.get("reduce_fx", "mean") not in ("mean", torch.mean):
             raise UserError(f"self.log({name!r}) has a reduce_fx, and fit reports only means.")
-        if self.receiver is not None:
+        if self.receiver:
             self.receiver.add(name, value, options.get("batch_size"))
         elif hasattr(value, "compute"):  # A metric of torchmetrics.
             events.log(name, value.compute())
@@ -167,13 +169,12 @@ class _Trainer:
 
     def __getattr__(self, name: str) -> Any:
         timeline = self.task.timeline
+        steps = timeline.max_iter
         facts: dict[str, object] = {
             "current_epoch": self.task.epoch,
             "global_step": self.task.step,
-            "estimated_stepping_batches": timeline.max_iter,
-            "max_epochs": math.ceil(
-                timeline.max_iter / (timeline.steps_per_epoch or timeline.max_iter)
-            ),
+            "estimated_stepping_batches": steps,
+            "max_epochs": math.ceil(steps / (timeline.steps_per_epoch or steps)),
             "num_training_batches": timeline.steps_per_epoch,
             "global_rank": comm.get_rank(),
             "world_size": comm.get_world_size(),
@@ -226,9 +227,7 @@ class _Logged(Evaluator):
         logged = defaultdict(list)
         for name, value, size in comm.all_gather_items(self.values):
             logged[name].append((value, size))
-        results = {
-            name: statistics.fmean(*zip(*pairs, strict=True)) for name, pairs in logged.items()
-        }
+        results = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in logged.items()}
         for name, metric in self.metrics.items():
             results[name] = metric.compute()  # It gathers the ranks' states itself.
             metric.reset()

@@ -1,6 +1,5 @@
 """Supervised training with any model, loss and evaluators, on batches of inputs and targets."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,40 +115,41 @@ class SupervisedTask(Task):
 
     def inference(self, batch: Batch) -> Any:
         """Return the model's outputs for a batch, unchanged."""
-        if self._has_own_loss is not None:
-            return call_model(self.model, batch, self._targets_as)
-        parameter = forward_of(self.model).targets
-        if parameter:
-            self._try_with_targets(batch, parameter)
-            return call_model(self.model, batch, self._targets_as)
-        outputs = call_model(self.model, batch)
-        # If the batch has targets that the model did not get, a single number cannot be a loss. It
-        # is a prediction whose batch axis was squeezed away.
-        may_be_loss = self.takes_own_loss and (
-            isinstance(outputs, Mapping) or not has_targets(batch)
-        )
-        self._has_own_loss = may_be_loss and own_loss(outputs) is not None
+        if self._has_own_loss is None:
+            self._try_with_targets(batch)
+        outputs = call_model(self.model, batch, self._targets_as)
+        if self._has_own_loss is None:
+            # If the batch has targets that the model did not get, a single number cannot be a loss.
+            # It is a prediction whose batch axis was squeezed away.
+            may_be_loss = self.takes_own_loss and (
+                isinstance(outputs, Mapping) or not has_targets(batch)
+            )
+            self._has_own_loss = may_be_loss and own_loss(outputs) is not None
         return outputs
 
-    def _try_with_targets(self, batch: Batch, parameter: inspect.Parameter) -> None:
-        """Call the model with the targets, in both modes, to find out whether it returns a loss.
+    def _try_with_targets(self, batch: Batch) -> None:
+        """If the model takes targets, call it in both modes to find out whether it returns a loss.
 
         The signature cannot tell: some models take labels as a condition, and some return a loss
         only in training mode.
         """
+        model = self.model
+        parameter = forward_of(model).targets
+        if not parameter:
+            return
 
         def loss() -> Any:
-            return own_loss(call_model(self.model, map_tensors(torch.clone, batch), parameter.name))
+            return own_loss(call_model(model, map_tensors(torch.clone, batch), parameter.name))
 
         self._has_own_loss = False
-        with evaluation_mode(self.model):
+        with evaluation_mode(model):
             for training in False, True:
                 if self.takes_own_loss and not self._has_own_loss:
-                    self.model.train(training)
-                    with trial(self.model):
+                    model.train(training)
+                    with trial(model):
                         self._has_own_loss = loss() is not None
             if self._has_own_loss and has_targets(batch):
-                with trial(self.model):
+                with trial(model):
                     self._own_count = count_of_own_loss(lambda: terms_of(loss()), targets_of(batch))
         if self._has_own_loss or parameter.default is parameter.empty:
             self._targets_as = parameter.name

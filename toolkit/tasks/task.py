@@ -206,9 +206,8 @@ class Task(nn.Module):
         }
         if "image_size" in facts:
             facts["image_size"] = tuple(facts["image_size"])
-        return build_component(
-            registry, spec, key or registry.kind.upper(), **{"cfg": self.cfg, **facts, **offered}
-        )
+        facts["cfg"] = self.cfg
+        return build_component(registry, spec, key or registry.kind.upper(), **facts | offered)
 
     # Data
 
@@ -305,8 +304,7 @@ class Task(nn.Module):
             UserError: if the dataset has some classes that the task knows, and others too, unless
                 its evaluators allow that.
         """
-        classes = self.info.get("classes", ())
-        is_unrelated = set(index_of(dataset).classes).isdisjoint(classes)
+        is_unrelated = set(index_of(dataset).classes).isdisjoint(self.info.get("classes", ()))
         return dataset if is_unrelated else self._aligned(dataset, key)
 
     def _aligned(self, dataset: DatasetLike, key: str) -> DatasetLike:
@@ -406,10 +404,10 @@ class Task(nn.Module):
 
         By default there is one optimizer, `model`, for all trainable parameters of the task.
         """
-        others = [*self.parameters(recurse=False)]
-        others += [
-            p for child in self.children() if child is not self.model for p in child.parameters()
-        ]
+        others = list(self.parameters(recurse=False))
+        for child in self.children():
+            if child is not self.model:
+                others += child.parameters()
         return {
             "model": OptimizerSpec(self if any(p.requires_grad for p in others) else self.model)
         }
@@ -674,5 +672,5 @@ def _name_of_data(spec: CfgNode) -> str:
                 split = re.sub(r"\W+", "_", str(reader.arguments.get("split") or ""))
                 return f"{Path(path).stem}_{split}".strip("_") or spec.NAME
     # The query of a URL is left out, because it may hold a token.
-    file = Path(urlsplit(spec.NAME).path if file_io.is_url(spec.NAME) else spec.NAME).name
-    return re.sub(r"(?i)\.[ct]sv$", "", file)
+    path = urlsplit(spec.NAME).path if file_io.is_url(spec.NAME) else spec.NAME
+    return re.sub(r"(?i)\.[ct]sv$", "", Path(path).name)

@@ -22,6 +22,7 @@ _BROADCAST_BUCKET_BYTES = 256 << 20
 _SMALL_MODEL_BYTES = 4 << 20
 
 Context = AbstractContextManager[object]
+MakeContext = Callable[[], Context]
 
 
 class LossCaller(nn.Module):
@@ -45,13 +46,13 @@ class Placement:
     """
 
     sharded = False
+    kernels: MakeContext = nullcontext
+    layout_watch: MakeContext = nullcontext
+    products: MakeContext = nullcontext
 
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task = task
         self.runtime = runtime
-        self.kernels: Callable[[], Context] = nullcontext
-        self.layout_watch: Callable[[], Context] = nullcontext
-        self.products: Callable[[], Context] = nullcontext
         self._place()
 
     def _place(self) -> None:

@@ -43,10 +43,11 @@ class Sharded(Replicated):
 
         task = self.task
         device = self.runtime.device
-        if scalar := next((name for name, p in task.named_parameters() if p.ndim == 0), None):
-            raise UserError(
-                f"DISTRIBUTED.FSDP cannot shard the scalar {scalar}. Give it shape (1,)."
-            )
+        for name, parameter in task.named_parameters():
+            if parameter.ndim == 0:
+                raise UserError(
+                    f"DISTRIBUTED.FSDP cannot shard the scalar {name}. Give it shape (1,)."
+                )
         deferred = _deferred_on_all_ranks(task)
         self._agree()
         mesh = init_device_mesh(device.type, (comm.get_world_size(),))
@@ -110,7 +111,7 @@ def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
     own = {name: p for name, p in task.named_parameters() if record_of(p)}
     common = set.intersection(*comm.all_gather(set(own)))
     _replace(task, {p: computed(p) for name, p in own.items() if name not in common})
-    return {name: parameter for name, parameter in own.items() if name in common}
+    return {name: own[name] for name in own if name in common}
 
 
 def _prepare_parameters(unit: nn.Module) -> None:
@@ -135,11 +136,10 @@ def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
     """
     from torch.distributed.tensor import distribute_tensor
 
-    sources = {name: stored_source(parameter) for name, parameter in deferred.items()}
-    missing = comm.all_gather_items(name for name in sources if sources[name] is None)
+    missing = comm.all_gather_items(n for n in deferred if stored_source(deferred[n]) is None)
     for name, parameter in deferred.items():
         shard: Any = task.get_parameter(name)
-        source = sources[name]
+        source = stored_source(parameter)
         if source is not None and name not in missing:
             local(shard).copy_(source.read(own_rows(shard)))
             continue

@@ -1,16 +1,15 @@
 """`MODEL.COMPILE`: compiling the trained modules that a task calls."""
 
 import functools
-import types
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
 from toolkit.tasks import Criterion, Task
-from toolkit.utils import UserError, torch_compat
-from toolkit.utils import device as devices
+from toolkit.utils import UserError, device, torch_compat
 from toolkit.utils.tree import map_tensors
 
 from ..runtime import Runtime
@@ -26,7 +25,7 @@ def compile_task(task: Task, runtime: Runtime) -> None:
     Each repeat then runs the code that was compiled for the first.
     """
     mode = runtime.cfg.MODEL.COMPILE_MODE
-    graphs = devices.replays_graphs(runtime.device, mode)
+    graphs = device.replays_graphs(runtime.device, mode)
     if graphs and runtime.cfg.SOLVER.ACCUMULATION_STEPS > 1:
         raise UserError(
             "CUDA graphs reuse the memory that SOLVER.ACCUMULATION_STEPS adds gradients up in. "
@@ -34,7 +33,7 @@ def compile_task(task: Task, runtime: Runtime) -> None:
         )
     # Each compiled call is a CUDA graph of its own, and one large graph is faster than many.
     blocks = set() if graphs else _repeated_blocks(task)
-    shared: dict[str, types.CodeType] = {}
+    shared: dict[str, CodeType] = {}
     for module in task.modules():
         if (
             module is not task
@@ -69,7 +68,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _compiled(
-    plain: Callable[..., object], mode: str, graphs: bool, cache: dict[str, types.CodeType]
+    plain: Callable[..., object], mode: str, graphs: bool, cache: dict[str, CodeType]
 ) -> Callable[..., Any]:
     def enter(*args: object, **kwargs: object) -> Any:
         # torch.compile skips code in torch's own files, such as a bare nn.Sequential, unless that
@@ -81,7 +80,7 @@ def _compiled(
         # torch limits how often one code object may be recompiled, so each module gets its own copy
         # of the code of `enter`. Modules that share a copy also share what was compiled for it.
         code = cache.setdefault("code", enter.__code__.replace())
-        own = types.FunctionType(code, globals(), closure=enter.__closure__)
+        own = FunctionType(code, globals(), closure=enter.__closure__)
         return torch.compile(own, mode=mode)
 
     def call(*args: object, **kwargs: object) -> Any:
