@@ -144,7 +144,7 @@ class GivenModel:
         for module in model.modules():
             undo.enter_context(torch_compat.keeping_call(module))
             attributes = vars(module)
-            kept = {key: attributes[key] for key in ("training", "forward") if key in attributes}
+            kept = {key: attributes[key] for key in attributes.keys() & {"training", "forward"}}
             undo.callback(attributes.update, kept)
             undo.callback(attributes.pop, "forward", None)
         task = self.task
