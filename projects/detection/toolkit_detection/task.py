@@ -26,7 +26,7 @@ from toolkit.engine import HookBase
 from toolkit.evaluation import EvaluatorSpecs
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
-from toolkit.utils import Info, PredictionRequest, State, UserError, pictures
+from toolkit.utils import Info, State, UserError, pictures
 
 from . import export
 from .augmentation import Augmentations
@@ -51,7 +51,9 @@ from .samples import (
 from .views import merge
 
 _TRAIN = "DATASETS.TRAIN"
-_LARGEST_AUTO_SIDE, _LONGER_BY = 800, 5 / 3  # COCO's usual 800 and 1333
+# These give COCO's usual 800 and 1333.
+_LARGEST_AUTO_SIDE = 800
+_LONGER_BY = 5 / 3
 _DECODING = ("in_channels", "bands", "value_range", "clip", "sample_type")
 _DETECTED = ("boxes", "scores", "labels", "masks", "mask_boxes", "keypoints")
 
@@ -153,7 +155,7 @@ class DetectionTask(Task):
     @classmethod
     def join_datasets(cls, parts: list[DatasetLike]) -> DatasetLike:
         joined: Any = super().join_datasets(parts)
-        indexes = [index_of(part) for part in parts]
+        indexes = list(map(index_of, parts))
         tables = [index.fact("category_ids", {}) for index in indexes]
         pairs = {pair for table in tables for pair in table.items()}
         ids = dict(pairs)
@@ -260,7 +262,7 @@ class DetectionTask(Task):
         """
         images, targets = batch
         targets = [each | {"labels": each["labels"] + self.first_label} for each in targets]
-        losses = self.model([self._as_input(image) for image in images], targets)
+        losses = self.model(list(map(self._as_input, images)), targets)
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
     def _as_input(self, pixels: Tensor) -> Tensor:
@@ -334,8 +336,7 @@ class DetectionTask(Task):
         """Like `detect`, for an image (C, H, W) that has been read as the task's `spec` says."""
         return self._find([scaled(pixels, limits) for limits in self.test_limits], pixels.shape[1:])
 
-    def write_predictions(self, request: PredictionRequest) -> None:
-        write_detections(self, request)
+    write_predictions = write_detections
 
     def exporters(self) -> dict[str, Callable[..., float | None]]:
         return {"onnx": export.write_onnx, "transformers": export.write_transformers}

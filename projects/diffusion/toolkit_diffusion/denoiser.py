@@ -84,12 +84,12 @@ class Denoiser(nn.Module):
         error = (output[:, : clean.shape[1]] - (clean - skipped) / out).square()
         if self.channel_weights is not None:
             error = error * self.channel_weights
-        error = error.flatten(1).mean(dim=1)
+        error = error.flatten(1).mean(1)
         if self.learned_variance:
-            log_variance = output[:, -1].flatten(1).mean(dim=1)
-            error = (error * torch.exp(-log_variance) + log_variance) / 2
+            log_variance = output[:, -1].flatten(1).mean(1)
+            error = (error * (-log_variance).exp() + log_variance) / 2
         data = self.sigma_data
-        variance = sigma**2 + self.sigma_data**2
+        variance = sigma**2 + data**2
         weights = {"snr": data**2 / variance, "soft-min-snr": (sigma * data / variance) ** 2}
         return error if self.weighting == "karras" else weights[self.weighting] * error
 

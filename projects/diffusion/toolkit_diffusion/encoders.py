@@ -109,9 +109,8 @@ class ImageEncoder:
         images = F.interpolate(batch["source"], self.size, mode="bicubic", antialias=True)
         mean, std = self.statistics.to(device, non_blocking=True)[:, :, None, None]
         pixels = ((images + 1) / 2 - mean) / std  # A grey channel broadcasts to three.
-        return self.network.to(device)(
-            pixels, interpolate_pos_encoding=True
-        ).last_hidden_state, None
+        output = self.network.to(device)(pixels, interpolate_pos_encoding=True)
+        return output.last_hidden_state, None
 
 
 @ENCODER_REGISTRY.register("none")

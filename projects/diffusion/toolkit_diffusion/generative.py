@@ -213,8 +213,8 @@ class GenerativeTask(ImageTask):
         write_picture(folder / "grid.png", first, len(given.get("label", self.classes)))
         if comm.is_main_process():
             if are_points:
-                rows = [f"{x},{y}\r\n" for x, y in first.flatten(1).tolist()]
-                file_io.write_text(folder / "points.csv", "x,y\r\n" + "".join(rows))
+                rows = "".join(f"{x},{y}\r\n" for x, y in first.flatten(1).tolist())
+                file_io.write_text(folder / "points.csv", f"x,y\r\n{rows}")
             print(f"Wrote {count} samples and grid.png to {folder}")
 
     # Evaluation
@@ -306,7 +306,7 @@ class DemoGrid(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        demo = self.trainer.cfg.DEMO
+        demo = trainer.cfg.DEMO
         start = trainer.timeline.steps(demo.START, "DEMO.START")
         period = trainer.timeline.period(demo.PERIOD, "DEMO.PERIOD")
         if not (period and trainer.iter + 1 >= start and self.every(period)):

@@ -127,7 +127,7 @@ class DiffusionTask(GenerativeTask):
 
     def _check_keys(self) -> None:
         cfg = self.cfg
-        keys = self.cfg.DIFFUSION
+        keys = cfg.DIFFUSION
         if keys.SIGMA_MIN >= keys.SIGMA_MAX:
             raise UserError("DIFFUSION.SIGMA_MIN must be lower than DIFFUSION.SIGMA_MAX.")
         if cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
@@ -165,7 +165,7 @@ class DiffusionTask(GenerativeTask):
         index = index_of(dataset)
         sigma_data = cfg.DIFFUSION.SIGMA_DATA
         if sigma_data == "auto" and index.size:
-            rows = np.unique(np.linspace(0, index.size - 1, _MEASURED_IMAGES).astype(int))
+            rows = np.unique(np.linspace(0, index.size - 1, _MEASURED_IMAGES, dtype=int))
             images = Examples(dataset, spec).batch(rows.tolist())["image"]
             sigma_data = round(float(images.numpy().std(dtype=float)), 4)
         if sigma_data in ("auto", 0):
@@ -219,26 +219,27 @@ class DiffusionTask(GenerativeTask):
         The images are (B, C, H, W) in [-1, 1].
         """
         keys = self.cfg.DIFFUSION
+        device = self.device
         parts = {**batch} if isinstance(batch, dict) else {"image": batch[0], "label": batch[1]}
         count = len(parts["image"])
         augmentation = None
         if keys.AUGMENT_PROB:
-            draws = draw_augmentations(count, keys.AUGMENT_PROB, self.device)
+            draws = draw_augmentations(count, keys.AUGMENT_PROB, device)
             for name in {"image", "source"} & set(parts):
                 parts[name], augmentation = augment(parts[name], draws)
         images = parts["image"]
         condition = self._encode(parts, augmentation)
         if condition.can_guide:
-            unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
+            unlucky = torch.rand(count, device=device) < keys.CONDITION_DROPOUT
             condition = condition.dropped(unlucky)
-        noise = torch.randn(images.shape, device=self.device)
+        noise = torch.randn(images.shape, device=device)
         if keys.PAIR_NOISE:
             noise = paired_noise(images, noise)
-        uniform = torch.rand(count, device=self.device)
+        uniform = torch.rand(count, device=device)
         if keys.STRATIFIED:
             # Each row of the step draws from its own slice of (0, 1). The step then covers the
             # noise levels evenly, which makes the loss steadier.
-            strata = torch.arange(self.rows.start, self.rows.stop, device=self.device)
+            strata = torch.arange(self.rows.start, self.rows.stop, device=device)
             uniform = (strata + uniform) / self.cfg.SOLVER.IMS_PER_BATCH
         return self.model.loss(images, noise, self.density(uniform), condition).mean()
 
@@ -262,8 +263,8 @@ class DiffusionTask(GenerativeTask):
         Parameters with fewer than two dimensions never get weight decay.
         """
         spared: set[str] = getattr(self.model.network, "no_weight_decay", set)()
-        vectors = [name for name, value in self.model.named_parameters() if value.ndim < 2]
-        no_decay = [*vectors, *(f"network.{name}" for name in sorted(spared))]
+        no_decay = [name for name, value in self.model.named_parameters() if value.ndim < 2]
+        no_decay += [f"network.{name}" for name in sorted(spared)]
         factors: dict[str, float] = getattr(self.model.network, "lr_multipliers", dict)()
         multipliers = {f"network.{name}": factor for name, factor in factors.items()}
         return {"model": OptimizerSpec(self.model, lr_multipliers=multipliers, no_decay=no_decay)}

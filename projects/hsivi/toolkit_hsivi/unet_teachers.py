@@ -35,7 +35,8 @@ class UNetTeacher(Teacher):
         heads = blueprint.get("heads")
         for module in unet.modules():
             if heads and hasattr(module, "to_q"):
-                module.heads, module.scale = heads, (module.to_q.out_features // heads) ** -0.5
+                module.heads = heads
+                module.scale = (module.to_q.out_features // heads) ** -0.5
         scheduler = diffusers.DDPMScheduler.from_config(blueprint["scheduler"])
         size = unet.config.sample_size
         if isinstance(size, int):

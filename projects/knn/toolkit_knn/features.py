@@ -64,7 +64,7 @@ class Extractor:
     def key(self, dataset: MapDataset, plan: BatchPlan) -> str:
         """Return a digest of everything that the features of `dataset` depend on."""
         count = min(len(dataset), plan.max_test_samples or len(dataset))
-        part = (id(dataset), count)
+        part = id(dataset), count
         device = plan.device.type
         if part not in self._fingerprints:
             self._fingerprints[part] = dataset, self._fingerprint(dataset, plan)

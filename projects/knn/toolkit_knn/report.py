@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _QUERIES = 8
 _NEIGHBOURS = 7
-_SAME, _OTHER = "#006e3c", "#c81e1e"
+_SAME = "#006e3c"
+_OTHER = "#c81e1e"
 
 
 def write_tuning(path: Path, table: Tensor) -> None:
@@ -57,9 +58,9 @@ def write_reports(task: "KnnTask", dataset: MapDataset, plan: BatchPlan, folder:
     for query, ids in zip(queries.tolist(), nearest.tolist(), strict=False):
         truth = scored.labels[query]
         labels = task.bank.labels[ids].tolist()
-        samples += [dataset[query], *(task.train_data[index] for index in ids)]
-        captions += [[f"query: {classes[truth]}"], *([classes[label]] for label in labels)]
-        colours += ["black", *(_SAME if label == truth else _OTHER for label in labels)]
+        samples += [dataset[query]] + [task.train_data[index] for index in ids]
+        captions += [[f"query: {classes[truth]}"]] + [[classes[label]] for label in labels]
+        colours += ["black"] + [_SAME if label == truth else _OTHER for label in labels]
     tiles = [pictures.thumbnail(spec.preprocess(each[0]), spec.mean, spec.std) for each in samples]
     sheet = pictures.captioned_grid(tiles, captions, 1 + len(ids), colours)
     pictures.write_png(folder / "neighbours.png", sheet)

@@ -47,9 +47,10 @@ class FeatureFile:
     def dataset(self, split: str) -> ResidentImages:
         vectors = self.vectors(f"X_{split}")
         labels = self._array(f"y_{split}")
-        if labels.shape[:1] != (len(vectors),) or labels.size != len(vectors):
+        if labels.shape[:1] != vectors.shape[:1] or labels.size != len(vectors):
             raise self._error(f"has {len(vectors)} rows in X_{split}, but y_{split} {labels.shape}")
-        labels, are_numbers = labels.ravel(), labels.dtype.kind not in "US"
+        labels = labels.ravel()
+        are_numbers = labels.dtype.kind not in "US"
         if are_numbers:
             if not (abs(labels) < 2.0**63).all() or (labels % 1).any():
                 raise self._error(f"has labels in y_{split} that are not whole numbers")

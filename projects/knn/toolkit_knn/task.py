@@ -22,7 +22,6 @@ from toolkit.data import (
     MapLoader,
     TrainLoader,
     building_data,
-    index_of,
     is_map_dataset,
     select,
 )
@@ -295,7 +294,7 @@ class KnnTask(ClassificationTask):
 
     # Evaluation and prediction
 
-    def has_evaluation(self, datasets: Mapping[str, object]) -> bool:
+    def has_evaluation(self, datasets: Datasets) -> bool:
         """Return True, because the last evaluation puts the bank in the final checkpoint."""
         return True
 
@@ -331,22 +330,23 @@ class KnnTask(ClassificationTask):
         return results
 
     def _score(self, features: Extracted, evaluators: list[Evaluator]) -> Metrics:
-        k, temperature, _ = self.bank.notes["alone"]
-        joint = self.bank.notes["joint"]
+        bank = self.bank
+        k, temperature, _ = bank.notes["alone"]
+        joint = bank.notes["joint"]
         for evaluator in evaluators:
             evaluator.reset()
 
         def process(rows: Tensor) -> list[Tensor]:
             logits = self._head_logits(features.embeddings[rows])
             labels = features.labels[rows].to(logits.device)
-            found = self.bank.neighbours(features.vectors[rows], max(k, joint[0]))
+            found = bank.neighbours(features.vectors[rows], max(k, joint[0]))
             for evaluator in evaluators:
                 evaluator.process((None, labels), self._joint(logits, found))
-            votes = self.bank.vote(found, k, temperature)
+            votes = bank.vote(found, k, temperature)
             return [each.argmax(1) == labels for each in (logits, votes)]
 
         hits = over_rows(process, len(features.labels))
-        classifier, knn = (each.double().mean().item() for each in hits)
+        classifier, knn = (float(each.double().mean()) for each in hits)
         metrics = collect_metrics(evaluators)
         metrics.update(knn_accuracy=knn, knn_k=k, knn_temperature=temperature)
         if self.train_type != "knn":

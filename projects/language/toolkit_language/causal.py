@@ -1,7 +1,6 @@
 """Causal language modelling: each token predicts the next."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -282,7 +281,7 @@ class CausalLanguageTask(TextTask):
         if not comm.is_main_process():
             return
         whole = _BETWEEN_SAMPLES.join(texts) + "\n"
-        sys.stdout.write(_printable(whole))
+        print(_printable(whole), end="")
         if request.output.suffix.lower() == ".txt":
             file_io.write_text(request.output, whole)
         elif not request.output_is_default:
@@ -328,14 +327,14 @@ class LogSamples(HookBase):
         batch = dataset.collate([dataset[index] for index in range(min(len(dataset), 2))])
         if not dataset.is_sequence:
             text = task.draw_batch(batch)[0]
-            logger.info("The first example, with its scored tokens between ⟦ and ⟧:\n%s", text)
+            logger.info(f"The first example, with its scored tokens between ⟦ and ⟧:\n{text}")
         lengths = (batch["labels"] != IGNORE).long().argmax(1) + (8 if dataset.is_sequence else 1)
         rows = zip(batch["input_ids"][:2].tolist(), lengths, strict=False)
         self._openings = [tokens[:length] for tokens, length in rows]
 
     def after_step(self) -> None:
         task = self.task
-        keys = self.task.cfg.TEXT.SAMPLE
+        keys = task.cfg.TEXT.SAMPLE
         if not (self.trainer.timeline.period(keys.PERIOD) and self.every(keys.PERIOD)):
             return
         # Every rank generates, because a sharded model needs all ranks. Generation runs eagerly,

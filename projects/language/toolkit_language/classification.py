@@ -125,11 +125,9 @@ class TextClassificationTask(TextTask, SupervisedTask):
         lengths, order = torch.tensor(batch["lengths"]).sort(stable=True)
         parts = []
         order = order.to(batch["input_ids"].device)
-        for start in range(0, len(order), self._texts_at_once):
-            some = slice(start, start + self._texts_at_once)
-            part = {
-                name: batch[name][order[some], : lengths[some][-1]] for name in self.input_names
-            }
+        size = self._texts_at_once
+        for rows, own in zip(order.split(size), lengths.split(size), strict=True):
+            part = {name: batch[name][rows, : own[-1]] for name in self.input_names}
             parts.append(self.batch_logits(part))
         return torch.cat(parts)[order.argsort()]
 
@@ -181,5 +179,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
 
         write_top_classes(request, ["text"], rows(), self.info["classes"])
         if any(truncated):
-            counts = sum(truncated), len(inputs), self.encoding.max_length
-            logger.warning("%d of %d texts were truncated to %d tokens.", *counts)
+            logger.warning(
+                f"{sum(truncated)} of {len(inputs)} texts were truncated to "
+                f"{self.encoding.max_length} tokens."
+            )

@@ -96,12 +96,11 @@ class TextTask(Task):
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
-        return {**super().describe(cfg, dataset), **dataset.encoding.info}
+        return super().describe(cfg, dataset) | dataset.encoding.info
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> DatasetLike:
         """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
-        sources = self.build_dataset(self.cfg, spec, key)
-        return self.tokenized(sources, self.encoding, self.info)
+        return self.tokenized(self.build_dataset(self.cfg, spec, key), self.encoding, self.info)
 
     def build_eval_datasets(self, split: str) -> Datasets:
         """Return a split's datasets by file name, keeping a suffix only to tell two files apart."""
@@ -148,7 +147,7 @@ class TextTask(Task):
                     inputs += read(source.table)
                 else:
                     text = "".join(source.blocks())
-                    lines = (line for line in text.split("\n") if line.strip())
+                    lines = filter(str.strip, text.split("\n"))
                     inputs += [text] if os.path.isdir(path) else lines
         if not inputs:
             raise UserError(f"There are no texts in {', '.join(request.inputs)}.")

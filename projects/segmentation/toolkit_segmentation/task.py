@@ -161,10 +161,9 @@ class SegmentationTask(ImageTask, SupervisedTask):
             height, width = max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)
         else:
             is_fixed = True
-        device = device_of(self)
         count = self.scaling.num_classes
         return Windows(
-            self._run_model, count, device, (height, width), is_fixed, self.overlap, pixels
+            self._run_model, count, device_of(self), (height, width), is_fixed, self.overlap, pixels
         )
 
     def _run_model(self, images: Tensor) -> Tensor:

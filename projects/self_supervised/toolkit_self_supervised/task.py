@@ -261,8 +261,9 @@ class SelfSupervisedTask(ImageTask):
             trained.register_parameter(name, parameter)
         specs = {"model": OptimizerSpec(trained)}
         if self.classes:
-            probe = trained.pop("probe")
-            specs["probe"] = OptimizerSpec(probe, _PROBE_LR, weight_decay=0, optimizer="adam")
+            specs["probe"] = OptimizerSpec(
+                trained.pop("probe"), _PROBE_LR, weight_decay=0, optimizer="adam"
+            )
         return specs
 
     def hooks(self) -> list[HookBase]:
@@ -354,7 +355,7 @@ class SelfSupervisedTask(ImageTask):
             if has_probe and (self._is_training or self.probe[0].num_batches_tracked):
                 guesses["probe_accuracy"] = self.probe(features.to(plan.device)).argmax(1).cpu()
             results[name] = {
-                **{key: (found == labels).double().mean().item() for key, found in guesses.items()},
+                **{key: float((found == labels).double().mean()) for key, found in guesses.items()},
                 **measure(features),
                 "bank_size": bank.size,
                 "num_samples": len(labels),

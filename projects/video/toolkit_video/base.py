@@ -104,7 +104,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the weights to load from `folder`, preferring safetensors, then full precision."""
-    for suffix in ("safetensors", "bin"):
+    for suffix in "safetensors", "bin":
         files = sorted(folder.glob(f"*model*.{suffix}"))
         plain = [file for file in files if "." not in file.stem]
         chosen = plain or [file for file in files if ".fp16" in file.stem]
@@ -139,13 +139,13 @@ def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
     """
     folder = Path(folder)
     model = VideoUNet(load_part(diffusers().UNet2DConditionModel, folder / "unet"), temporal)
-    if temporal and (folder / TEMPORAL_FILE).exists():
-        state = read_checkpoint(folder / TEMPORAL_FILE)
+    path = folder / TEMPORAL_FILE
+    if temporal and path.exists():
+        state = read_checkpoint(path)
         shapes = {name: tensor.shape for name, tensor in model.split_state()[1].items()}
         if shapes != {name: tensor.shape for name, tensor in state.items()}:
             raise UserError(
-                f"{folder / TEMPORAL_FILE} was made for another U-Net. Restore it, or remove it "
-                "to inflate afresh."
+                f"{path} was made for another U-Net. Restore it, or remove it to inflate afresh."
             )
         model.unet.load_state_dict(state, strict=False)
     return model

@@ -83,12 +83,9 @@ def find_clips(root: Path) -> list[Clip]:
     # A picture that is named like a video is its thumbnail.
     frames = (path for path in map(Path, find_images(root)) if path.with_suffix("") not in stems)
     for folder, files in groupby(frames, lambda path: path.parent):
+        name = folder.relative_to(root).as_posix()
         found = captions_of(folder, folder / "caption")
-        clips.append(
-            Clip(
-                f"{folder.relative_to(root).as_posix()}/", sorted(files, key=_natural_order), found
-            )
-        )
+        clips.append(Clip(f"{name}/", sorted(files, key=_natural_order), found))
     return sorted(clips)
 
 

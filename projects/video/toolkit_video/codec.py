@@ -64,7 +64,7 @@ class Codec:
 
     def decode_clips(self, latents: Tensor) -> Tensor:
         """Return pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
-        return torch.stack([self.decode(clip) for clip in latents.transpose(1, 2)])
+        return torch.stack(list(map(self.decode, latents.transpose(1, 2))))
 
     def blank(self, size: tuple[int, ...]) -> Tensor:
         """The latent (C, *size) of a grey frame, which is what a hidden hint looks like."""

@@ -106,7 +106,7 @@ class Diffusion:
         if self.scheduler.config.prediction_type == "v_prediction":
             target = self.scheduler.get_velocity(clean, noise, levels)
         inputs = torch.cat([noisy, clips.hints(self.video.HINT_SPACING)], dim=1)
-        return (model(inputs, levels, clips.text).float() - target).square().mean(dim=(1, 3, 4))
+        return (model(inputs, levels, clips.text).float() - target).square().mean((1, 3, 4))
 
     def timesteps(self, steps: int) -> list[float]:
         """Reset the solver, and return the noise level of each model call, highest first."""
@@ -144,7 +144,7 @@ class Diffusion:
         x = clips.noise(purpose) * solver.init_noise_sigma
         for level in timesteps:
             inputs = torch.cat([solver.scale_model_input(x, level), hints], dim=1)
-            levels = torch.full((len(x),), level, device=x.device)
+            levels = torch.full([len(x)], level, device=x.device)
             output = model(inputs, levels, clips.text).float()
             if guidance != 1:
                 empty = model(inputs, levels, avoided.expand_as(clips.text)).float()

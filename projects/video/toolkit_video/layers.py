@@ -60,7 +60,7 @@ class _FrameConv(nn.Conv1d):
         # As a 3×1 convolution over (frame, pixel), channels-last input is regrouped without a copy.
         rows = x.flatten(2).unflatten(0, (-1, frames)).transpose(1, 2)
         rows = F.conv2d(rows, self.weight[..., None], self.bias, padding=(1, 0))
-        return rows.transpose(1, 2).reshape(x.shape)
+        return rows.transpose(1, 2).reshape_as(x)
 
 
 class TemporalAttention(nn.Module):
@@ -79,7 +79,7 @@ class TemporalAttention(nn.Module):
         qkv = self.to_qkv(by_pixel.flatten(0, 1)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
-        return self.to_out(mixed.reshape(by_pixel.shape).transpose(1, 2).flatten(0, 1))
+        return self.to_out(mixed.reshape_as(by_pixel).transpose(1, 2).flatten(0, 1))
 
 
 class SpaceTimeBlock(nn.Module):

@@ -16,7 +16,8 @@ from ..results import Entry
 from .files import BoxFiles, Exif, Labelled, class_name, finite_numbers
 
 _FAULTS = (KeyError, TypeError, ValueError, AttributeError)
-_CORNERS, _CORNER_AND_SIZE = 0, 1  # Detectron2's BoxMode.XYXY_ABS and XYWH_ABS
+_CORNERS = 0  # Detectron2's BoxMode.XYXY_ABS
+_CORNER_AND_SIZE = 1  # its XYWH_ABS
 
 
 @DATASET_REGISTRY.register()
@@ -61,7 +62,8 @@ def coco_json(
     keypoint_names = ()
     try:
         for entry in content["categories"]:
-            number, keypoints = _whole(entry["id"]), entry.get("keypoints")
+            number = _whole(entry["id"])
+            keypoints = entry.get("keypoints")
             if number in names:
                 raise ValueError("another category has the same id")
             names[number] = class_name("" if entry["name"] is None else entry["name"])

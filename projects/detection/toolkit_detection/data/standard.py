@@ -85,7 +85,6 @@ for _split in "train", "val", "trainval", "test":
     DATASET_REGISTRY.register(partial(bccd, _split), name=f"bccd_{_split}")
 for _split in "train", "val":
     for _kind, _name in ("instances", "coco_2017"), ("person_keypoints", "keypoints_coco_2017"):
-        _reader = partial(coco_2017, _kind, _split)
-        DATASET_REGISTRY.register(_reader, name=f"{_name}_{_split}")
+        DATASET_REGISTRY.register(partial(coco_2017, _kind, _split), name=f"{_name}_{_split}")
 for _split in "train", "test":
     DATASET_REGISTRY.register(partial(nuclei, _split), name=f"nuclei_{_split}")

@@ -43,7 +43,8 @@ class Shapes(Dataset[tuple[Image.Image, Objects]]):
     def __getitem__(self, index: int) -> tuple[Image.Image, Objects]:
         rng = np.random.default_rng([self.seed, index])
         ratio = self.aspect_ratios[index]
-        width, height = round(self.size * max(ratio, 1)), round(self.size / min(ratio, 1))
+        width = round(self.size * max(ratio, 1))
+        height = round(self.size / min(ratio, 1))
         image = Image.fromarray(rng.integers(0, 80, (height, width, 3), np.uint8))
         draw = ImageDraw.Draw(image)
         boxes = []
@@ -54,5 +55,5 @@ class Shapes(Dataset[tuple[Image.Image, Objects]]):
             paint, colour = (draw.rectangle, "lime") if label else (draw.ellipse, "red")
             paint((left, top, left + across - 1, top + down - 1), colour, "white")
             boxes.append([left, top, left + across, top + down])
-        corners = torch.tensor(boxes, dtype=torch.float32).view(-1, 4)
+        corners = torch.tensor(boxes).float().view(-1, 4)
         return image, {"boxes": corners, "labels": torch.from_numpy(labels)}

@@ -332,7 +332,7 @@ class _PerBoxHead(fcos.FCOSHead):
 
 def check_options(kind: type, options: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Refuse the keywords that one of torchvision's detector classes would silently ignore."""
-    names = inspect.signature(kind).parameters.keys() - set(taken)
+    names = inspect.signature(kind).parameters.keys() - taken
     known = [name for name in names if not _SET_ELSEWHERE.fullmatch(name)]
     for name in options:
         if name not in known:

@@ -44,10 +44,10 @@ def _pool(
     if not (pool.training and maps[0].is_cpu):
         return MultiScaleRoIAlign.forward(pool, features, boxes, image_shapes)
     # The pixels of all levels and images are the rows of one table.
-    tables = [each.permute(0, 2, 3, 1).flatten(0, 2) for each in maps]
+    tables = [each.movedim(1, 3).flatten(0, 2) for each in maps]
     levels = pool.map_levels(boxes).clamp(0, len(maps) - 1)
     sides = torch.tensor([each.shape[2:] for each in maps])[levels]
-    images = torch.repeat_interleave(torch.tensor([len(each) for each in boxes]))
+    images = torch.repeat_interleave(torch.tensor(list(map(len, boxes))))
     first_rows = torch.tensor([0, *map(len, tables)]).cumsum(0)[levels] + images * sides.prod(1)
     corners = torch.cat(boxes) * torch.tensor(pool.scales)[levels, None]
     start, stop = corners.view(-1, 2, 2, 1, 1).unbind(1)

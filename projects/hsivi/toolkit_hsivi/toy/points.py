@@ -1,6 +1,5 @@
 """The five toy distributions of FFJORD (Grathwohl et al., 2019), and a distance from them."""
 
-import math
 from typing import Literal
 
 import torch
@@ -19,7 +18,7 @@ def _on_circle(angles: Tensor) -> Tensor:
 
 
 def gaussian_centres() -> Tensor:
-    return 4 / 1.414 * _on_circle(torch.arange(8) * math.pi / 4)
+    return 4 / 1.414 * _on_circle(torch.arange(8) * torch.pi / 4)
 
 
 def _draw(distribution: str, count: int) -> Tensor:
@@ -30,12 +29,13 @@ def _draw(distribution: str, count: int) -> Tensor:
         y = torch.rand(count) - 2 * torch.randint(2, (count,)) + x.floor() % 2
         return 2 * torch.stack([x, y], dim=1)
     if distribution == "swissroll":
-        angles = 1.5 * math.pi * (1 + 2 * torch.rand(count))
+        angles = 1.5 * torch.pi * (1 + 2 * torch.rand(count))
         return (angles[:, None] * _on_circle(angles) + torch.randn(count, 2)) / 5
     if distribution == "circles":
-        rings = (1 - torch.randint(2, (count, 1)) / 2) * _on_circle(2 * math.pi * torch.rand(count))
+        radii = 1 - torch.randint(2, (count, 1)) / 2
+        rings = radii * _on_circle(2 * torch.pi * torch.rand(count))
         return 3 * (rings + 0.08 * torch.randn(count, 2))
-    upper = _on_circle(math.pi * torch.rand(count))
+    upper = _on_circle(torch.pi * torch.rand(count))
     moons = torch.where(torch.randint(2, (count, 1)) > 0, upper, torch.tensor([1, 0.5]) - upper)
     return 2 * (moons + 0.1 * torch.randn(count, 2)) - torch.tensor([1, 0.2])
 
@@ -73,7 +73,8 @@ class ToyPoints(Dataset):
 
 def jensen_shannon(first: Tensor, second: Tensor) -> float:
     """The divergence in nats between the 40×40 histograms of two sets of points on [-5, 5]²."""
-    p, q = _shares(first), _shares(second)
+    p = _shares(first)
+    q = _shares(second)
     middle = (p + q) / 2
     return float((p.xlogy(p) + q.xlogy(q) - 2 * middle.xlogy(middle)).sum() / 2)
 
@@ -110,6 +111,5 @@ class JensenShannonEvaluator(GatheringEvaluator):
     def select(self, inputs: object, outputs: Tensor) -> tuple[Tensor]:
         return (outputs,)
 
-    def compute(self, *columns: Tensor) -> Metrics:
-        (drawn,) = columns
+    def compute(self, drawn: Tensor) -> Metrics:
         return {"jensen_shannon": jensen_shannon(drawn, self.real), "num_samples": len(drawn)}

@@ -129,12 +129,13 @@ def _pieces(cfg: CfgNode, source: Source) -> Iterator[Entry]:
 
 
 def _documents(cfg: CfgNode, source: Source) -> Iterator[tuple[int, Iterator[str]]]:
-    if source.table is None:
+    table = source.table
+    if table is None:
         yield 1, source.blocks()
         return
-    columns = text_columns(cfg, source.table, cfg.TEXT.COLUMN)
-    for line, record in source.table.rows(columns):
-        text = joined(source.table, line, record, columns)
+    columns = text_columns(cfg, table, cfg.TEXT.COLUMN)
+    for line, record in table.rows(columns):
+        text = joined(table, line, record, columns)
         yield line, (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
 
 

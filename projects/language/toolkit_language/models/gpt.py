@@ -4,12 +4,16 @@ Shapes: N texts, L tokens, D channels, H heads, V tokens in the vocabulary.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from toolkit.modeling import MODEL_REGISTRY
+
+_Linear = partial(nn.Linear, bias=False)
+_LayerNorm = partial(nn.LayerNorm, bias=False)
 
 
 class Attention(nn.Module):
@@ -18,8 +22,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.qkv = _Linear(width, 3 * width)
+        self.out = _Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = self.qkv(x).unflatten(2, (3 * self.heads, -1)).chunk(3, dim=2)
@@ -31,11 +35,11 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.attention_norm = _LayerNorm(width)
         self.attention = Attention(width, heads)
-        self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
+        self.mlp_norm = _LayerNorm(width)
+        self.up = _Linear(width, 4 * width)
+        self.down = _Linear(4 * width, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(context, width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
-        self.norm = nn.LayerNorm(width, bias=False)
+        self.norm = _LayerNorm(width)
         self.head = TiedHead(self.tokens)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:

@@ -103,12 +103,12 @@ class _SummedCrossEntropy(torch.autograd.Function):
             # Products over the whole vocabulary are slower, and one is as large as the weight.
             for start in range(0, len(weight), _WORDS_AT_ONCE):
                 words = slice(start, start + _WORDS_AT_ONCE)
-                part = shares[:, words].to(weight.dtype).contiguous()
+                part = shares[:, words].to(weight).contiguous()
                 of_rows += linear(part, weight[words].T)
                 if of_weight is not None:
                     of_weight[words] += linear(part.T, rows.T)
             del shares
-        ctx.gradients = of_features.to(features.dtype), of_weight
+        ctx.gradients = of_features.to(features), of_weight
         return total
 
     @staticmethod

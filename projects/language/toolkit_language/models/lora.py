@@ -62,7 +62,7 @@ def add_adapters(model: Any, settings: CfgNode, info: Info, new: Collection[str]
     )
     adapted = peft.get_peft_model(model, config)
     for parameter in trained:
-        parameter.requires_grad_(True)
+        parameter.requires_grad_()
     every = adapted.named_parameters(remove_duplicate=False)
     base = {name for name, parameter in every if not parameter.requires_grad}
     adapted.register_state_dict_post_hook(partial(_leave_out, base))
