@@ -7,8 +7,11 @@ from torch import nn
 from toolkit.solver.groups import BATCH_NORM, is_frozen
 from toolkit.utils import log_caveat
 
+Modes = dict[str, bool]
+"""Whether each of some modules is in training mode, by the module's name."""
 
-def chosen_modes(task: nn.Module) -> dict[str, bool]:
+
+def chosen_modes(task: nn.Module) -> Modes:
     """Return the modes that a task's author chose on purpose, by module name.
 
     Call this on a newly built task. A value of True means training mode. These count as a choice:
@@ -19,7 +22,7 @@ def chosen_modes(task: nn.Module) -> dict[str, bool]:
     - Training mode on a frozen copy of trained weights, such as a momentum encoder.
     """
     trained = [p for p in task.parameters() if p.requires_grad]
-    modes: dict[str, bool] = {}
+    modes: Modes = {}
     for name, module, parent in _outermost_frozen_and_layers(task):
         if not is_frozen(module):
             if parent.training and not module.training:
@@ -67,7 +70,7 @@ def _is_copy(module: nn.Module, trained: list[nn.Parameter]) -> bool:
     )
 
 
-def set_training_modes(task: nn.Module, chosen: dict[str, bool]) -> None:
+def set_training_modes(task: nn.Module, chosen: Modes) -> None:
     """Put frozen BatchNorms and frozen modules beside `model` in eval mode, then apply `chosen`."""
     helpers = set(task.children()) - {task.model}
     for module in task.modules():

@@ -13,6 +13,9 @@ from .results import Entry
 
 _STANDARD_LIMIT = 100
 
+EntriesByImage = Sequence[list[Entry]]
+"""For each image, its objects as COCO entries."""
+
 
 class _Scorer(COCOeval):
     """Adds Pascal VOC's rule: a detection that matches a `difficult` object does not count.
@@ -29,7 +32,7 @@ class _Scorer(COCOeval):
         return super().evaluateImg(image, category, *limits)
 
 
-def _index(images: Sequence[list[Entry]]) -> COCO:
+def _index(images: EntriesByImage) -> COCO:
     """Index copies of the entries. Joined datasets may repeat an image's id, so places serve."""
     index = COCO()
     index.dataset = {
@@ -51,8 +54,8 @@ def _index(images: Sequence[list[Entry]]) -> COCO:
 
 
 def score(
-    truths: Sequence[list[Entry]],
-    results: Sequence[list[Entry]],
+    truths: EntriesByImage,
+    results: EntriesByImage,
     kind: str,
     names: dict[int, str],
     limit: int,

@@ -25,8 +25,11 @@ An entry returns a function `(denoise, x, sigmas, noise)` that returns clean sam
 of `x` down to 0, and `noise` is a `Noise`, which must be the only source of randomness.
 """
 
+Sigmas = list[float]
+"""Noise levels, from the highest down."""
 
-def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float) -> list[float]:
+
+def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float) -> Sigmas:
     """Return `steps` falling noise levels, evenly spaced in sigma ** (1 / rho), followed by 0."""
     roots = torch.linspace(
         sigma_max ** (1 / rho), sigma_min ** (1 / rho), steps, dtype=torch.double
@@ -62,7 +65,7 @@ class Euler:
     churn_noise: float = 1.0
     order = 1
 
-    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: Sigmas, noise: Noise) -> Tensor:
         growth = 1 + min(self.churn / (len(sigmas) - 1), math.sqrt(2) - 1)
         for sigma, target in pairwise(sigmas):
             if growth > 1 and self.churn_min <= sigma <= self.churn_max:
@@ -99,7 +102,7 @@ class EulerAncestral:
     noise_scale: NonNegative = 1.0
     order = 1
 
-    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: Sigmas, noise: Noise) -> Tensor:
         for sigma, target in pairwise(sigmas):
             added = target * min(1, self.eta * math.sqrt(1 - (target / sigma) ** 2))
             clean = _denoised(denoise, x, sigma)
@@ -141,7 +144,7 @@ class LinearMultistep:
 
     order: Count = 4
 
-    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: Sigmas, noise: Noise) -> Tensor:
         nodes: list[float] = []
         slopes: list[Tensor] = []
         for sigma, target in pairwise(sigmas):
@@ -167,7 +170,7 @@ class DpmSolver3MSde:
     order = 3
     form = "heun"
 
-    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: Sigmas, noise: Noise) -> Tensor:
         # These are earlier steps, latest first: their denoised images and lengths in ln sigma.
         past: list[tuple[Tensor, float]] = []
         for sigma, target in pairwise(sigmas):
