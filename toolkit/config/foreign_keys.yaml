@@ -11,7 +11,7 @@ MODEL.META_ARCHITECTURE: 'MODEL.NAME. For a detector, start from `_BASE_: detect
 MODEL.MASK_ON: MODEL.NAME mask_rcnn for masks, and faster_rcnn for boxes alone
 MODEL.KEYPOINT_ON: MODEL.NAME keypoint_rcnn
 MODEL.NUM_CLASSES: 'no need: the classes are read from the data'
-MODEL.PRETRAINED: MODEL.NAME timm/NAME or torchvision/NAME, which are pretrained unless MODEL.ARGS.pretrained is false
+MODEL.PRETRAINED: MODEL.NAME timm/NAME or torchvision/NAME, which come pretrained
 MODEL.LOAD_PROPOSALS: no equivalent; remove it
 MODEL.PIXEL_MEAN: INPUT.MEAN, in RGB order on the 0-1 scale
 MODEL.PIXEL_STD: INPUT.STD, in RGB order on the 0-1 scale

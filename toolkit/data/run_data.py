@@ -209,7 +209,7 @@ class RunData:
                 continue
             trained_on = trained_on or comm.decided_by_main(self._trained_on_by_config)
             ids = _ids_on_all_ranks(dataset)[:, :limit]
-            is_seen = np.isin(ids, trained_on["ids"]).any(0)
+            is_seen = np.asarray(np.isin(ids, trained_on["ids"]).any(0))
             rows, parts = part_ids(dataset, ids)
             is_seen[rows[np.isin(parts, trained_on["ids"])]] = True  # type: ignore[index]
             own = results[name] = dict(results[name])

@@ -129,7 +129,7 @@ class CausalLanguageTask(TextTask):
 
     def build_sampler(self, dataset: NextTokens) -> Any:  # type: ignore[override]
         """Return the configured sampler. Packed text is shuffled in place of being `grouped`."""
-        if self.cfg.DATALOADER.SAMPLER.NAME.lower() == "grouped" and dataset.is_sequence:
+        if self.cfg.DATALOADER.SAMPLER.NAME.lower() == "grouped" and dataset.is_packed:
             # Packed windows all have the same length, so there is nothing to group by.
             return self.build(SAMPLER_REGISTRY, "shuffle", dataset=dataset)
         return super().build_sampler(dataset)
@@ -325,10 +325,10 @@ class LogSamples(HookBase):
         # If the tokenizer refuses a prompt, fail now and not in the middle of training.
         task.tokenizer.encode(task.cfg.TEXT.SAMPLE.PROMPTS)
         batch = dataset.collate([dataset[index] for index in range(min(len(dataset), 2))])
-        if not dataset.is_sequence:
+        if not dataset.is_packed:
             text = task.draw_batch(batch)[0]
             logger.info(f"The first example, with its scored tokens between ⟦ and ⟧:\n{text}")
-        lengths = (batch["labels"] != IGNORE).long().argmax(1) + (8 if dataset.is_sequence else 1)
+        lengths = (batch["labels"] != IGNORE).long().argmax(1) + (8 if dataset.is_packed else 1)
         rows = zip(batch["input_ids"][:2].tolist(), lengths, strict=False)
         self._openings = [tokens[:length] for tokens, length in rows]
 

@@ -40,6 +40,7 @@ class NextTokens(Dataset[Sample]):
     is_sequence: bool
     __len__: Callable[[], int]
     is_chat = False
+    is_packed = False
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pad on the right. A causal model cannot see that padding, so no mask is needed."""
@@ -57,6 +58,7 @@ class PackedText(NextTokens):
     """
 
     is_sequence = True
+    is_packed = True
 
     def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
         self.encoding = encoding

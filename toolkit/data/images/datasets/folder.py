@@ -117,7 +117,7 @@ def read_folder(folder: StrPath) -> ImageFiles:
         f"DATASETS.{key} {os.path.join(root, name)}"
         for key, usual in SPLIT_FOLDERS.items()
         for name in counts
-        if name.lower() in usual
+        if _AROUND_SPLIT.sub("", name.lower()) in usual
     ]
     if len(cures) > 1:
         raise UserError(f"{root} holds splits, not classes. Set {' '.join(cures)}")
