@@ -25,8 +25,7 @@ import torch
 from torch import Tensor
 from torch.serialization import get_safe_globals, safe_globals
 
-from toolkit.utils import UserError, file_io, logger, torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils import UserError, file_io, logger, map_tensors, torch_compat
 
 from .lazy import LazyTensor
 

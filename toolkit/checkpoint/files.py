@@ -10,8 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from toolkit.runs import weights_path
-from toolkit.utils import CheckpointState, State, StrPath, UserError, file_io, require
-from toolkit.utils.tree import map_leaves
+from toolkit.utils import CheckpointState, State, StrPath, UserError, file_io, map_leaves, require
 
 from . import migrations
 from .archive import DamagedCheckpointError, load_archive

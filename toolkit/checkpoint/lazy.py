@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import torch_compat
+from toolkit.utils import map_tensors, torch_compat
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import map_tensors
 
 Fetch = Callable[[slice | None], Tensor]
 

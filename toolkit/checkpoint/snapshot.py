@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit.utils import RunError, UserError, comm
-from toolkit.utils.tree import map_tensors, tensors_in
+from toolkit.utils import RunError, UserError, comm, map_tensors, tensors_in
 
 from .archive import END, write_archive
 from .shards import is_cut_by_rows, is_sharded, local

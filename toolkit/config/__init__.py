@@ -3,7 +3,7 @@
 from .components import build_component
 from .defaults import get_cfg
 from .lengths import Length, Timeline
-from .limits import Count, NonNegative, Positive, Share
+from .limits import Count, Limits, NonNegative, Positive, Share
 from .loading import load_config
 from .node import CfgNode
 
@@ -11,6 +11,7 @@ __all__ = [
     "CfgNode",
     "Count",
     "Length",
+    "Limits",
     "NonNegative",
     "Positive",
     "Share",

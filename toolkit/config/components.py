@@ -12,9 +12,18 @@ from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean, file_io
+from toolkit.utils import (
+    Registry,
+    Settings,
+    UserError,
+    credentials,
+    did_you_mean,
+    file_io,
+    find_key,
+    signature_of,
+)
 from toolkit.utils.errors import Mistakes
-from toolkit.utils.registry import Factory, UnknownNameError, find_key, owner, signature_of
+from toolkit.utils.registry import Factory, UnknownNameError, owner
 
 from .keys import CONVERTERS, choose, shorten, to_path
 from .limits import Limits

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from toolkit.utils import UserError, file_io
-from toolkit.utils.registry import find_key
+from toolkit.utils import UserError, file_io, find_key
 
 from . import lengths
 from .yaml_text import Plain, infer

@@ -6,7 +6,13 @@ from typing import Annotated, NamedTuple
 
 
 class Limits(NamedTuple):
-    """The lowest and highest value of an argument, and how a refusal words them."""
+    """The range of an argument, as in `Annotated[int, Limits(0, 9, "a digit")]`.
+
+    Attributes:
+        lowest: The least value that is accepted.
+        highest: The greatest value that is accepted.
+        expected: What a refusal says that it expects.
+    """
 
     lowest: float
     highest: float

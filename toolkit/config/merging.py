@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolkit.checkpoint.migrations import upgrade_config
-from toolkit.utils import Settings, StrPath, UserError, credentials, file_io
+from toolkit.utils import Settings, StrPath, UserError, credentials, file_io, find_key
 from toolkit.utils.errors import Mistakes, errors_in
 
 from . import plugins, yaml_text
-from .keys import Key, find_key
+from .keys import Key
 from .overrides import apply_override, pair_up, parse_value
 from .recipes import find_config, recipe_name
 from .section import Section, flatten, merge

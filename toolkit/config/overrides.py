@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from toolkit.utils import Settings, UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean, find_key
 
-from .keys import find_key
 from .section import Section, is_component, merge
 from .yaml_text import Plain, parse, parse_tuple
 

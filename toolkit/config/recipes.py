@@ -5,9 +5,8 @@ import re
 from itertools import takewhile
 from pathlib import Path
 
-from toolkit.utils import StrPath, UserError, did_you_mean, file_io
+from toolkit.utils import StrPath, UserError, did_you_mean, file_io, find_key
 
-from .keys import find_key
 from .plugins import installed_plugins
 
 SWEEP_SUFFIX = ".sweep.yaml"

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import Registry
+from toolkit.utils import Registry, find_key
 from toolkit.utils.errors import Mistakes
 
 from .components import Bound, bind
-from .keys import find_key, to_path
+from .keys import to_path
 from .merging import follow_task
 from .node import CfgNode
 from .section import is_component, walk

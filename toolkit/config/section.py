@@ -7,12 +7,12 @@ from typing import Any
 
 from yacs.config import CfgNode as YacsNode
 
-from toolkit.utils import Registry, Settings, UserError, did_you_mean
+from toolkit.utils import Registry, Settings, UserError, did_you_mean, find_key
 from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
 from .hints import describe_unknown_key
-from .keys import CONVERTERS, Key, find_key, is_missing, shorten
+from .keys import CONVERTERS, Key, is_missing, shorten
 
 keys_read: set[tuple[str, str]] = set()
 """The token and the dotted path of each key that was read from a config that `reads` tracks."""

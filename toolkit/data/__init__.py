@@ -1,7 +1,5 @@
 """Datasets, augmentation and loaders."""
 
-from toolkit.utils.tree import map_tensors
-
 from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
 from .images.datasets.base import ImageFiles, ResidentImages, read_item
@@ -85,7 +83,6 @@ __all__ = [
     "is_map_dataset",
     "join",
     "load_split",
-    "map_tensors",
     "named_images",
     "pair_by_stem",
     "read_image",

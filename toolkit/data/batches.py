@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from toolkit.utils import Batch, seeding, torch_compat
-from toolkit.utils.tree import map_tensors, to_device
+from toolkit.utils import Batch, map_tensors, seeding, to_device, torch_compat
 
 from .index import MapDataset, index_of
 from .plan import BatchPlan, even_slices

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from toolkit.utils import Batch, UserError
-from toolkit.utils.tree import TARGET_KEYS
+from toolkit.utils import TARGET_KEYS, Batch, UserError
 
 from .files import composed
 

@@ -23,8 +23,17 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from toolkit.utils import Batch, Settings, UserError, comm, digest, seeding, torch_compat
-from toolkit.utils.tree import target_key, tensors_in
+from toolkit.utils import (
+    Batch,
+    Settings,
+    UserError,
+    comm,
+    digest,
+    seeding,
+    target_key,
+    tensors_in,
+    torch_compat,
+)
 
 from .batches import Collate, Columns, collate_of, read_samples
 from .columns import Encoding, is_column, number_labels

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from toolkit.utils import digest, seeding
+from toolkit.utils import TARGET_KEYS, digest, seeding
 from toolkit.utils.digests import raw_bytes
-from toolkit.utils.tree import TARGET_KEYS
 
 from .batches import Columns
 from .index import (

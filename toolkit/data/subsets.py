@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from toolkit.utils import UserError, did_you_mean
-from toolkit.utils.tree import TARGET_KEYS, target_key
+from toolkit.utils import TARGET_KEYS, UserError, did_you_mean, target_key
 
 from .index import DatasetLike, MapDataset, class_names, index_of, is_map_dataset
 

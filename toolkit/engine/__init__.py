@@ -1,8 +1,7 @@
 """The trainer, its hooks and writers, the launcher, and the parts for a loop of your own."""
 
 from toolkit.launch import launch
-from toolkit.utils import default_argument_parser
-from toolkit.utils.errors import Preempted
+from toolkit.utils import Preempted, default_argument_parser
 
 from .build import build_task_and_data, build_timeline, place_task, settle_config
 from .eval_only import evaluate_weights

@@ -7,8 +7,7 @@ from toolkit.config.resolving import resolve_components
 from toolkit.config.section import to_plain
 from toolkit.data.run_data import RunData
 from toolkit.runs import RunFolder
-from toolkit.utils import CheckpointState, Results, UserError, comm, logger
-from toolkit.utils.errors import Preempted
+from toolkit.utils import CheckpointState, Preempted, Results, UserError, comm, logger
 
 from .build import TaskSource, build_task, describe_data, eval_datasets, settle_config
 from .log import RunLog, unread_keys, warn_of_unread

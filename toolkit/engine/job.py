@@ -11,8 +11,8 @@ from toolkit.launch.supervisor import record_failures_in
 from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
 from toolkit.runs.status import FILE_ONLY, FIRST_FAILURE, StatusFile
-from toolkit.utils import UserError, comm, file_io, logger, signals
-from toolkit.utils.errors import Paused, Preempted, RunError, summarize
+from toolkit.utils import Preempted, RunError, UserError, comm, file_io, logger, signals
+from toolkit.utils.errors import Paused, summarize
 
 _LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 

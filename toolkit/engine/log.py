@@ -30,8 +30,7 @@ from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import comm, credentials, device, file_io, log_caveat, logger, seeding
-from toolkit.utils.tree import to_device
+from toolkit.utils import comm, credentials, device, file_io, log_caveat, logger, seeding, to_device
 
 from .runtime import Runtime
 

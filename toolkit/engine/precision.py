@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.utils import logger, torch_compat
-from toolkit.utils.tree import map_tensors, widened
+from toolkit.utils import logger, map_tensors, torch_compat, widened
 
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 

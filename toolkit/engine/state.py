@@ -10,8 +10,16 @@ from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
 from toolkit.runs.folder import BEST, FINAL, periodic_name
-from toolkit.utils import CheckpointState, State, UserError, comm, seeding, signals
-from toolkit.utils.tree import map_tensors, tensors_in
+from toolkit.utils import (
+    CheckpointState,
+    State,
+    UserError,
+    comm,
+    map_tensors,
+    seeding,
+    signals,
+    tensors_in,
+)
 
 from .job import Job
 from .loop import HookBase, TrainingLoop

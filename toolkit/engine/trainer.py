@@ -19,11 +19,21 @@ from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
 from toolkit.solver.build import OptimizerSpec, build_optimizer, describe_groups
-from toolkit.utils import Results, UserError, allocator, comm, events, log_caveat, logger, signals
+from toolkit.utils import (
+    Preempted,
+    Results,
+    UserError,
+    allocator,
+    comm,
+    events,
+    log_caveat,
+    logger,
+    signals,
+    tensors_in,
+)
 from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
-from toolkit.utils.errors import Paused, Preempted
-from toolkit.utils.tree import tensors_in
+from toolkit.utils.errors import Paused
 
 from . import build, log
 from .ema import Ema

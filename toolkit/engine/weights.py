@@ -23,9 +23,8 @@ from toolkit.config.section import to_plain
 from toolkit.modeling import MomentumCopy
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
-from toolkit.utils import CheckpointState, StrPath, UserError, comm, credentials
+from toolkit.utils import CheckpointState, StrPath, UserError, comm, credentials, tensors_in
 from toolkit.utils.digests import digest, raw_bytes
-from toolkit.utils.tree import tensors_in
 
 from .parallel.replay import computed
 from .parallel.sharded import is_sharding

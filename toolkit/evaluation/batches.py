@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import Batch, UserError
-from toolkit.utils.tree import target_key, tensors_in
+from toolkit.utils import Batch, UserError, target_key, tensors_in
 
 IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import Batch, Metrics, Registry, Settings, comm
-from toolkit.utils.tree import map_tensors, widened
+from toolkit.utils import Batch, Metrics, Registry, Settings, comm, map_tensors, widened
 
 from .batches import join, predictions_of, targets_of
 from .spool import Spool

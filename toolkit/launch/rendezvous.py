@@ -19,8 +19,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from toolkit.utils import UserError, comm, device, signals
-from toolkit.utils.errors import Preempted, RunError
+from toolkit.utils import Preempted, RunError, UserError, comm, device, signals
 from toolkit.utils.output import tell
 
 from .environment import RankInfo, rank_from_environment

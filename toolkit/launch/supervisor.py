@@ -16,14 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from toolkit.runs.status import StatusFile
-from toolkit.utils import UserError, comm, signals
-from toolkit.utils.errors import (
-    EXIT_PREEMPTED,
-    EXIT_USER_ERROR,
-    Preempted,
-    RunError,
-    describe_failure,
-)
+from toolkit.utils import Preempted, RunError, UserError, comm, signals
+from toolkit.utils.errors import EXIT_PREEMPTED, EXIT_USER_ERROR, describe_failure
 from toolkit.utils.output import tell
 
 from . import watchdog

@@ -23,7 +23,8 @@ from types import FrameType
 import torch.distributed as dist
 
 from toolkit.runs.status import StatusFile
-from toolkit.utils.errors import EXIT_FAILED, RunError, summarize
+from toolkit.utils import RunError
+from toolkit.utils.errors import EXIT_FAILED, summarize
 from toolkit.utils.output import tell
 
 from .activity import WATCHDOG_THREAD, Activity

@@ -13,8 +13,7 @@ from typing import Any
 from torch import nn
 
 from toolkit.config.section import to_plain
-from toolkit.utils import Settings, Size, UserError, did_you_mean, require
-from toolkit.utils.tree import map_leaves
+from toolkit.utils import Settings, Size, UserError, did_you_mean, map_leaves, require
 
 from .features import get_head
 

@@ -15,8 +15,7 @@ from typing import IO, Self
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import changed_from_defaults, to_plain
-from toolkit.utils import StrPath, UserError, credentials, logger, signals
-from toolkit.utils.errors import Preempted
+from toolkit.utils import Preempted, StrPath, UserError, credentials, logger, signals
 from toolkit.utils.file_io import is_url, read_text, write_text
 
 from .lock import is_locked, try_lock

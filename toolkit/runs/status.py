@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.utils import credentials, file_io, logger
-from toolkit.utils.errors import RunError, describe_failure, summarize
+from toolkit.utils import RunError, credentials, file_io, logger
+from toolkit.utils.errors import describe_failure, summarize
 
 from .lock import LOCK, Identity, identity, is_locked
 

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import evaluation_mode
-from toolkit.utils import Batch, Settings, UserError
-from toolkit.utils.registry import owner, signature_of
-from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
+from toolkit.utils import (
+    TARGET_KEYS,
+    Batch,
+    Settings,
+    UserError,
+    signature_of,
+    target_key,
+    tensors_in,
+)
+from toolkit.utils.registry import owner
 
 from .criterion import Loss, total_key
 

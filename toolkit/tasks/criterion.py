@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.modes import shapes_made_by, trial
-from toolkit.utils import Batch, Settings, UserError, log_caveat
+from toolkit.utils import Batch, Settings, UserError, log_caveat, map_tensors
 from toolkit.utils.registry import owner
-from toolkit.utils.tree import map_tensors
 
 from .denominators import TOTAL, Count, count_of, kind_of, recording_loss_calls, setting_of
 from .rows import Part, join_rows, padded_alike

@@ -18,10 +18,9 @@ from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
 from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import Batch, Info, Settings, UserError, comm
+from toolkit.utils import Batch, Info, Settings, UserError, comm, map_tensors, tensors_in, to_device
 from toolkit.utils.device import device_of
 from toolkit.utils.registry import owner
-from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .calling import call_model, forward_of, has_targets, refuse_unused_entries
 from .criterion import total_of

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from toolkit.evaluation import Evaluator
 from toolkit.modeling.modes import shapes_made_by
-from toolkit.utils import Metrics, comm, events, seeding
+from toolkit.utils import Metrics, comm, events, map_tensors, seeding, tensors_in, to_device
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .criterion import Criterion, Loss, TargetsIn, Terms, in_scope, total_of
 from .denominators import MEAN, SUM, Count, denominators, recording_loss_calls

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit.utils.tree import map_leaves, tensors_in
+from toolkit.utils import map_leaves, tensors_in
 
 
 class Part(NamedTuple):

@@ -11,8 +11,7 @@ from toolkit.data import DatasetLike
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import Batch, Info, UserError
-from toolkit.utils.tree import map_tensors
+from toolkit.utils import Batch, Info, UserError, map_tensors
 
 from .calling import (
     call_model,

@@ -45,8 +45,9 @@ from toolkit.utils import (
     UserError,
     comm,
     file_io,
+    map_tensors,
+    tensors_in,
 )
-from toolkit.utils.tree import map_tensors, tensors_in
 
 from .criterion import Loss, as_means
 from .denominators import SUM

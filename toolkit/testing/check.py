@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from toolkit.config import load_config
 from toolkit.runs.folder import FINAL
-from toolkit.utils import Settings, StrPath, UserError
-from toolkit.utils.errors import Preempted
+from toolkit.utils import Preempted, Settings, StrPath, UserError
 
 from . import probe
 from .compare import differences, run_difference

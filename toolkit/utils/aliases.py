@@ -9,6 +9,9 @@ StrPath = str | os.PathLike[str]
 Size = tuple[int, int]
 """A height and a width, in pixels."""
 
+Range = tuple[float, float]
+"""A least and a greatest value."""
+
 Settings = dict[str, Any]
 """Values by name that say how to do something: a part of a config, or keyword arguments."""
 

@@ -171,9 +171,11 @@ class EventStorage:
 
     def state_dict(self) -> State:
         self.reduce()
-        row = dict(self.since_row.totals)
-        epoch = dict(self.since_epoch.totals)
-        return {"row": row, "epoch": epoch, "media": list(self.media)}
+        return {
+            "row": dict(self.since_row.totals),
+            "epoch": dict(self.since_epoch.totals),
+            "media": list(self.media),
+        }
 
     def load_state_dict(self, state: State) -> None:
         self.since_row.totals = dict(state["row"])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.library import Library, fallthrough_kernel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, backend_registration
 from torch.utils.data._utils import collate, worker
@@ -191,7 +192,7 @@ _INTERCEPTION_KEY = torch._C._dispatch_key_parse(_INTERCEPTION)
 Handlers = Mapping[str, Callable[..., Any]]
 
 _active_handlers: list[Handlers] = []
-_registered: dict[str, torch.library.Library] = {}
+_registered: dict[str, Library] = {}
 
 
 @contextmanager
@@ -222,13 +223,13 @@ def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
 
 
 @cache
-def _pass_over_other_operators() -> torch.library.Library:
-    library = torch.library.Library("_", "IMPL", _INTERCEPTION)
-    library.fallback(torch.library.fallthrough_kernel)
+def _pass_over_other_operators() -> Library:
+    library = Library("_", "IMPL", _INTERCEPTION)
+    library.fallback(fallthrough_kernel)
     return library
 
 
-def _register(name: str) -> torch.library.Library:
+def _register(name: str) -> Library:
     function, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, function), overload or "default")
     own_key = torch._C.DispatchKeySet(_INTERCEPTION_KEY)
@@ -243,14 +244,14 @@ def _register(name: str) -> torch.library.Library:
                     return result
         return operator.redispatch(keys & later_keys, *args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL", _INTERCEPTION)
+    library = Library("aten", "IMPL", _INTERCEPTION)
     library.impl(name, kernel, with_keyset=True)
     return library
 
 
 def run_inside(
     operators: Sequence[str], context: Callable[[], AbstractContextManager[None]]
-) -> torch.library.Library:
+) -> Library:
     """Run these aten operators within `context()`, in any thread, while the result is kept."""
     key = torch._C.DispatchKey.BackendSelect  # Every call passes this key just before its kernel.
 
@@ -258,7 +259,7 @@ def run_inside(
         with context():
             return operator.redispatch(keys.remove(key), *args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL")
+    library = Library("aten", "IMPL")
     for name in operators:
         kernel = partial(call, getattr(torch.ops.aten, name).default)
         library.impl(name, kernel, key.name, with_keyset=True)

@@ -1,14 +1,19 @@
-"""Functions over nested batches and states: dicts, lists, tuples and dataclasses of tensors."""
+"""Functions over nested batches and states: dicts, lists, tuples and dataclasses of tensors.
+
+Importing the package must not import torch, so the functions that need torch import it themselves.
+"""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 TARGET_KEYS = ("targets", "labels", "target", "label")
+"""The keys under which a batch or a sample may hold its targets, in order of preference."""
 
 
 def target_key(batch: Mapping[str, object]) -> str | None:
@@ -16,12 +21,14 @@ def target_key(batch: Mapping[str, object]) -> str | None:
     return next((key for key in TARGET_KEYS if key in batch), None)
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: object) -> Any:
+def map_tensors(function: Callable[["Tensor"], Any], tree: object) -> Any:
     """Return a copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
+    import torch
+
     return map_leaves(function, torch.is_tensor, tree)
 
 
-def tensors_in(tree: object) -> list[Tensor]:
+def tensors_in(tree: object) -> list["Tensor"]:
     """Return the tensors of `tree`, in the order in which `map_tensors` visits them."""
     tensors: list[Tensor] = []
     map_tensors(tensors.append, tree)
@@ -49,16 +56,18 @@ def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], t
     return tree
 
 
-def widened(tensor: Tensor) -> Tensor:
+def widened(tensor: "Tensor") -> "Tensor":
     """Return a tensor of 16-bit floats as float32, and any other as it is."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 2 else tensor
 
 
-def to_device(batch: object, device: torch.device) -> Any:
+def to_device(batch: object, device: "torch.device") -> Any:
     """Return `batch` on `device`. The copy does not block if the tensors are in pinned memory.
 
     An object that has a `to` method, such as a PackedSequence, is moved with that method.
     """
+    import torch
+
     if device == torch.device("cpu"):
         return batch
 

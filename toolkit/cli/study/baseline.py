@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from toolkit.config.keys import find_key, untyped
+from toolkit.config.keys import untyped
 from toolkit.config.overrides import parse_value
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, find_key
 
 from .names import short_keys, show
 from .table import Group, Table

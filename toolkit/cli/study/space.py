@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from itertools import chain, product
 from typing import Any, NamedTuple
 
-from toolkit.config.keys import find_key, shorten, to_float, to_int
+from toolkit.config.keys import shorten, to_float, to_int
 from toolkit.config.overrides import parse_value
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, find_key
 
 MAX_TRIALS = 10_000
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.config.keys import Key, find_key, is_missing
+from toolkit.config.keys import Key, is_missing
 from toolkit.config.loading import check_early
 from toolkit.config.merging import names_in
 from toolkit.config.overrides import pair_up
 from toolkit.config.plugins import canonical
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, bare_name, find_config
-from toolkit.utils import Settings, UserError, did_you_mean, file_io
+from toolkit.utils import Settings, UserError, did_you_mean, file_io, find_key
 from toolkit.utils.errors import errors_in
 
 from ..sections import as_mapping, read_sections

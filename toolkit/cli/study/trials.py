@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.config import CfgNode, load_config
-from toolkit.config.keys import find_key
 from toolkit.config.resolving import resolve_components
 from toolkit.data import holds_out
 from toolkit.runs import RunFolder
-from toolkit.utils import UserError
+from toolkit.utils import UserError, find_key
 
 from ..preflight import changes_on_resume
 from .names import trial_name

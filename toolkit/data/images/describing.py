@@ -12,14 +12,14 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.utils import Settings, Size, UserError, logger, seeding
+from toolkit.utils import Range, Settings, Size, UserError, logger, seeding
 
 from ..index import DatasetLike, index_of
 from ..stream import first_items
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
 from .decoding import FORMATS, ImageFile, ImageLike, UnreadableImageError, to_stored
-from .spec import FAR_VALUE_CURE, FIELDS, MAX_SPREADS, MIXED, ImageSpec, Range, configured_fields
+from .spec import FAR_VALUE_CURE, FIELDS, MAX_SPREADS, MIXED, ImageSpec, configured_fields
 from .stored import Stored
 
 _MEASURED_IMAGES = 256

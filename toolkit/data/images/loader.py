@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.utils import Size, UserError, seeding
+from toolkit.utils import Range, Size, UserError, map_tensors, seeding, to_device
 from toolkit.utils import device as devices
-from toolkit.utils.tree import map_tensors, to_device
 
 from ..batches import Chunk, Request, in_order
 from ..index import DatasetLike, MapDataset
@@ -28,7 +27,7 @@ from . import ops
 from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .reading import Job, is_resident, read_batches
-from .spec import ImageSpec, Range
+from .spec import ImageSpec
 from .transforms.base import BatchMix, LabelledImages, build_augmentations
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop

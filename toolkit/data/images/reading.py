@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError, seeding, to_device
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import to_device
 
 from ..batches import Request
 from ..index import MapDataset

@@ -13,13 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.utils import Info, Settings, Size, StrPath, UserError
+from toolkit.utils import Info, Range, Settings, Size, StrPath, UserError
 
 from . import ops
 from .decoding import DIM_16_BITS, ImageFile, ImageLike, to_stored, to_tensor
 from .stored import Stored
-
-Range = tuple[float, float]
 
 MAX_SIDE = 8192
 

@@ -7,8 +7,7 @@ from itertools import islice
 
 from torch.utils.data import IterableDataset
 
-from toolkit.utils import Batch, UserError, comm, logger
-from toolkit.utils.tree import to_device
+from toolkit.utils import Batch, UserError, comm, logger, to_device
 
 from ..batches import Chunk, Collate, collate_of, collated, in_order, read_chunks
 from ..index import DatasetLike

@@ -13,8 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from toolkit.utils import State, UserError, log_caveat, logger, seeding, torch_compat
-from toolkit.utils.tree import to_device
+from toolkit.utils import State, UserError, log_caveat, logger, seeding, to_device, torch_compat
 
 from ..batches import Chunk, Collate, collate_chunks, collate_of
 from ..loader import Steps, TrainLoader

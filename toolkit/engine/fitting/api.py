@@ -13,8 +13,7 @@ from toolkit.evaluation.batches import join_outputs
 from toolkit.evaluation.evaluator import to_host
 from toolkit.tasks.given import Step, StepTask
 from toolkit.tasks.lightning import LightningTask
-from toolkit.utils import Metrics, StrPath, UserError, comm
-from toolkit.utils.errors import Preempted
+from toolkit.utils import Metrics, Preempted, StrPath, UserError, comm
 
 from ..build import settle_config
 from ..loop import HookBase

@@ -15,9 +15,17 @@ from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, lightning_base
-from toolkit.utils import Batch, Info, UserError, seeding, torch_compat
+from toolkit.utils import (
+    Batch,
+    Info,
+    UserError,
+    map_tensors,
+    seeding,
+    target_key,
+    to_device,
+    torch_compat,
+)
 from toolkit.utils.device import device_of
-from toolkit.utils.tree import map_tensors, target_key, to_device
 
 from .settings import Config, base_config, describe
 

@@ -15,8 +15,15 @@ from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY, OptimizerSpec
 from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
-from toolkit.utils import Results, Settings, UserError, did_you_mean, log_caveat, signature_of
-from toolkit.utils.tree import tensors_in
+from toolkit.utils import (
+    Results,
+    Settings,
+    UserError,
+    did_you_mean,
+    log_caveat,
+    signature_of,
+    tensors_in,
+)
 
 from ..loop import HookBase
 from .model import GivenModel

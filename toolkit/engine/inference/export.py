@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from toolkit.config.components import look_up
 from toolkit.tasks import Task
-from toolkit.utils import Registry, RunError, UserError, file_io, require
-from toolkit.utils.tree import tensors_in
+from toolkit.utils import Registry, RunError, UserError, file_io, require, tensors_in
 
 EXPORT_REGISTRY = Registry("export format")
 """Functions `(task, path, /)` that write a file or a folder for `toolkit export --format NAME`.

@@ -20,9 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.checkpoint.lazy import LazyTensor, function_name
 from toolkit.tasks import Task
-from toolkit.utils import Settings, UserError, logger, seeding, torch_compat
+from toolkit.utils import (
+    Settings,
+    UserError,
+    logger,
+    map_tensors,
+    seeding,
+    tensors_in,
+    torch_compat,
+)
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import map_tensors, tensors_in
 
 from .placement import substitute
 from .replay import Record, Step, View, computed, draw, record_of, records

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from toolkit.checkpoint.lazy import LazyTensor
-from toolkit.utils import Settings, torch_compat
-from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
+from toolkit.utils import Settings, map_leaves, map_tensors, tensors_in, torch_compat
 
 _numbers = itertools.count()
 _Memory = dict[int, torch.UntypedStorage]

@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from toolkit.data import Chunk
-from toolkit.utils import device, logger, seeding
-from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
+from toolkit.utils import device, logger, map_leaves, map_tensors, seeding, tensors_in
 
 from .phase import Calls, PhaseRunner
 

@@ -14,9 +14,8 @@ from torch.nn import functional
 
 from toolkit.data import Chunk
 from toolkit.modeling.modes import trial
-from toolkit.utils import comm, seeding, torch_compat
+from toolkit.utils import comm, map_tensors, seeding, torch_compat
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import map_tensors
 
 from ..parallel.placement import Placement
 from .phase import PhaseRunner

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from toolkit.tasks import Criterion, Task
-from toolkit.utils import UserError, device, torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils import UserError, device, map_tensors, torch_compat
 
 from ..runtime import Runtime
 

@@ -10,8 +10,7 @@ from toolkit.data import Chunk
 from toolkit.modeling.modes import shapes_made_by
 from toolkit.tasks import Shortcut
 from toolkit.tasks.rows import Part, join_rows, take_rows
-from toolkit.utils import UserError, allocator, comm, logger, torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils import UserError, allocator, comm, logger, map_tensors, torch_compat
 
 from ..parallel.placement import Placement
 from .comparison import Outcome, SideStep, disagreement, largest_gap, on_any_rank

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.modeling.selection import select_modules
-from toolkit.utils.tree import map_leaves
+from toolkit.utils import map_leaves
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:

@@ -17,8 +17,7 @@ from toolkit.tasks.calling import has_targets
 from toolkit.tasks.criterion import Loss, TargetsIn, Terms, in_scope
 from toolkit.tasks.denominators import SUM, Count, denominators
 from toolkit.tasks.rows import Part
-from toolkit.utils import UserError, comm, events, seeding, torch_compat
-from toolkit.utils.tree import map_tensors, tensors_in
+from toolkit.utils import UserError, comm, events, map_tensors, seeding, tensors_in, torch_compat
 
 EnterChunk = Callable[[int], None]
 """Tells the task and the hooks the index of the chunk that is about to run."""

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils import map_tensors, torch_compat
 
 from . import kernels
 from .memory import DEVICE_TYPE, is_on_device

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import torch_compat
-from toolkit.utils.tree import map_tensors, tensors_in
+from toolkit.utils import map_tensors, tensors_in, torch_compat
 
 from .memory import as_device, as_host, is_on_device, point_at
 from .rules import COMPOSITE_KEYS, DeviceRuleError, Rules, leaves_device, ledger

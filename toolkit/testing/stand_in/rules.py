@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.utils import Settings, torch_compat
-from toolkit.utils.tree import tensors_in
+from toolkit.utils import Settings, tensors_in, torch_compat
 
 from ..source_line import current_line
 from .memory import DEVICE_TYPE, is_on_device

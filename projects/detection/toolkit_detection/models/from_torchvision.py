@@ -14,9 +14,8 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign, box_area, poolers
 
 from toolkit.config import CfgNode, Count, Positive
-from toolkit.data import map_tensors
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.utils import Settings, UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean, map_tensors
 
 from .batching import Batching, count_boxes
 from .heads import ClassLayer

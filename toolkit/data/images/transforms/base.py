@@ -12,12 +12,11 @@ from torch import Tensor
 
 from toolkit.config import CfgNode, build_component
 from toolkit.config.components import look_up
-from toolkit.config.keys import find_key
 from toolkit.config.plugins import plugin_that_offers
-from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils import Range, Registry, UserError, did_you_mean, find_key
 from toolkit.utils.registry import owner
 
-from ..spec import ImageSpec, Range
+from ..spec import ImageSpec
 
 LabelledImages = tuple[Tensor, Tensor]
 """Images (N, C, H, W), and their labels (N,), vectors (N, K) or masks (N, H, W)."""

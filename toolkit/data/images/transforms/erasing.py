@@ -6,12 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from toolkit.config import Count, NonNegative, Share
-from toolkit.config.limits import Limits
-from toolkit.utils.tree import to_device
+from toolkit.config import Count, Limits, NonNegative, Share
+from toolkit.utils import Range, to_device
 
 from ..ops import size_of
-from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval, integers
 
 

@@ -9,13 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.config import Share
-from toolkit.config.limits import Limits
-from toolkit.utils import Size, seeding
-from toolkit.utils.tree import to_device
+from toolkit.config import Limits, Share
+from toolkit.utils import Range, Size, seeding, to_device
 
 from ..ops import size_of, to_nchw, to_nhwc
-from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, integers
 
 _SCATTERING_FACTOR = 0x9E3779B97F4A7C15  # 2^64 divided by the golden ratio

@@ -11,13 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.config import NonNegative, Share
-from toolkit.config.limits import Limits
-from toolkit.utils import UserError
-from toolkit.utils.tree import to_device
+from toolkit.config import Limits, NonNegative, Share
+from toolkit.utils import Range, UserError, to_device
 
 from ..ops import to_channels, to_nchw, to_nhwc
-from ..spec import Range
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from toolkit.utils import Size, UserError, seeding
 
-from .. import ops
 from ..decoding import ImageFile
+from ..ops import channels_last, resize, size_of, to_channels
 from ..spec import ImageSpec
 from . import per_image
 from .base import BatchMix, BatchTransform, LabelledImages, Transform
@@ -19,8 +19,8 @@ from .erasing import DualCutout
 from .geometric import AlternatingFlip, HorizontalFlip, RandomResizedCrop
 from .per_image import name_of, refusal
 
-#: A transform, and its columns among the draws.
-_Step = tuple[Any, slice]
+#: Transforms, each with its columns among the draws.
+_Steps = list[tuple[Any, slice]]
 
 _FLIPS = (HorizontalFlip, AlternatingFlip)
 
@@ -51,11 +51,11 @@ class Pipeline:
     normalize: bool = True
 
     def __post_init__(self) -> None:
-        self._load: list[_Step] = []
-        self._raw: list[_Step] = []
-        self._normalized: list[_Step] = []
-        self._mix: list[_Step] = []
-        self.tied_to_samples: list[_Step] = []
+        self._load: _Steps = []
+        self._raw: _Steps = []
+        self._normalized: _Steps = []
+        self._mix: _Steps = []
+        self.tied_to_samples: _Steps = []
         self.dual_cutout: DualCutout | None = None
         self.num_draws = 0
         self.needs_single_images = self._resizes = False
@@ -126,7 +126,7 @@ class Pipeline:
             image, target = self._fit(image, target)
         elif not (isinstance(image, ImageFile) and isinstance(self._load[0][0], RandomResizedCrop)):
             image = image.to_tensor()[None] if isinstance(image, ImageFile) else image
-            image = ops.to_channels(image, self.spec.in_channels)
+            image = to_channels(image, self.spec.in_channels)
         for step, columns in self._load:
             if isinstance(step, RandomResizedCrop):
                 image, target = self._crop(step, image, target, draws[0, columns])
@@ -137,39 +137,37 @@ class Pipeline:
                 # For one image, a flip needs neither the batch code nor a copy beforehand.
                 image = image.flip(3)
                 target = target.flip(2) if target.ndim == 3 else target
-        return ops.to_channels(image, self.spec.in_channels), target
+        return to_channels(image, self.spec.in_channels), target
 
     def _crop(
         self, crop: RandomResizedCrop, image: Tensor | ImageFile, target: Tensor, draws: Tensor
     ) -> LabelledImages:
         """Cut out the box of one image, and resize it. A JPEG is decoded no larger than needed."""
-        source = ops.size_of(image)
+        source = size_of(image)
         size = crop.image_size
         top, left, h, w = crop.box(source, draws.tolist())
         shrink = min(h / size[0], w / size[1])
         if target.ndim == 3:
             # A box that is rounded to the pixels of a smaller image would not match the mask's.
-            target = ops.resize(target[:, top : top + h, left : left + w], size)
+            target = resize(target[:, top : top + h, left : left + w], size)
             shrink = 1
         if isinstance(image, ImageFile):
             image = image.to_tensor(shrink)[None]
             top, h = _scale_span(top, h, image.shape[2] / source[0])
             left, w = _scale_span(left, w, image.shape[3] / source[1])
-        image = ops.resize(
-            image[..., top : top + h, left : left + w], size, self.spec.interpolation
-        )
-        return ops.to_channels(image, self.spec.in_channels), target
+        image = resize(image[..., top : top + h, left : left + w], size, self.spec.interpolation)
+        return to_channels(image, self.spec.in_channels), target
 
     def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> LabelledImages:
         """Run the first stage on a batch of images of one size. `images` may be overwritten."""
         if not self._resizes:
             images, targets = self._fit(images, targets)
-        images, targets = self._run(self._load, ops.channels_last(images), targets, draws)
-        return ops.to_channels(images, self.spec.in_channels), targets
+        images, targets = self._run(self._load, channels_last(images), targets, draws)
+        return to_channels(images, self.spec.in_channels), targets
 
     def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> LabelledImages:
         """Run the second stage. It may overwrite `images`, and always returns a new tensor."""
-        images, targets = self._run(self._raw, ops.channels_last(images), targets, draws)
+        images, targets = self._run(self._raw, channels_last(images), targets, draws)
         images = self.spec.normalize(images) if self.normalize else images.clone()
         return self._run(self._normalized, images, targets, draws)
 
@@ -190,9 +188,7 @@ class Pipeline:
     def _fit(self, images: Tensor | ImageFile, targets: Tensor) -> LabelledImages:
         return self.spec.fit(images), self.spec.fit(targets) if targets.ndim == 3 else targets
 
-    def _run(
-        self, steps: list[_Step], images: Tensor, targets: Tensor, draws: Tensor
-    ) -> LabelledImages:
+    def _run(self, steps: _Steps, images: Tensor, targets: Tensor, draws: Tensor) -> LabelledImages:
         for step, columns in steps:
             if not isinstance(step, BatchTransform):
                 images, targets = per_image.apply(step, images, targets, self.mask_fill)
