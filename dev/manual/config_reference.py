@@ -3,7 +3,7 @@
 from toolkit.config import yaml_text
 from toolkit.config.defaults import get_cfg
 from toolkit.config.keys import Key
-from toolkit.config.section import Section, default_of, walk
+from toolkit.config.section import walk
 
 _HEADER = """\
 # Config reference
@@ -18,8 +18,8 @@ _TYPE_NAMES = {bool: "bool", int: "int", float: "float", str: "text", "factors":
 
 def render_reference() -> str:
     sections: dict[str, list[str]] = {}
-    for path, node, name, key in walk(get_cfg()):
-        row = key_row(path, node, name, key)
+    for path, _, _, key in walk(get_cfg()):
+        row = key_row(path, key)
         is_top = "." not in path and path != "MODEL"
         sections.setdefault("General" if is_top else path.partition(".")[0], []).append(row)
     return _HEADER + "".join(
@@ -27,9 +27,9 @@ def render_reference() -> str:
     )
 
 
-def key_row(path: str, node: Section, name: str, key: Key) -> str:
-    """Return the Markdown table row of one key. The arguments are what `walk` yields."""
-    default = default_of(node, name)
+def key_row(path: str, key: Key) -> str:
+    """Return the Markdown table row of one key."""
+    default = key.default
     if key.kind == "component" and not key.many:
         default = default["NAME"]
     shown = yaml_text.dump(default, flow=True)

@@ -30,4 +30,4 @@ def page() -> str:
 
 
 def _rows(cfg: CfgNode) -> list[str]:
-    return [key_row(*entry) for entry in walk(cfg)]
+    return [key_row(path, key) for path, _, _, key in walk(cfg)]

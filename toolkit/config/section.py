@@ -206,10 +206,6 @@ def flatten(tree: Mapping[str, object], prefix: str = "") -> Settings:
     return flat
 
 
-def default_of(node: Section, name: str) -> Any:
-    return node.declarations[name].default
-
-
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
     """Yield the dotted path, section, name and declaration of every declared key below `node`."""
     for name, value in entries(node):

@@ -17,7 +17,7 @@ from toolkit.checkpoint.files import Checkpoint, open_checkpoint, weight_files
 from toolkit.checkpoint.migrations import is_late_answer, setting_at
 from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
-from toolkit.config.section import default_of, flatten, to_plain, walk
+from toolkit.config.section import flatten, to_plain, walk
 from toolkit.runs.folder import BEST, FINAL, RunFolder, weights_path
 from toolkit.runs.metrics import METRICS
 from toolkit.utils import CheckpointState, State, UserError, comm, credentials, logger
@@ -95,12 +95,12 @@ def config_changes(checkpoint: CheckpointState, cfg: CfgNode) -> Changes:
     saved = checkpoint["config"]
     free = []
     old = flatten(credentials.hide_all(saved))
-    for path, section, name, key in walk(cfg):
+    for path, _, _, key in walk(cfg):
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
         # A key that was added after the save counts as having had its default.
         if path not in old and setting_at(saved, path) is None:
-            old |= flatten({path: default_of(section, name)})
+            old |= flatten({path: key.default})
     new = flatten(credentials.hide_all(to_plain(cfg)))
     changes = {}
     refused = {}

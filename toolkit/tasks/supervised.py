@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from toolkit.config import CfgNode
-from toolkit.config.section import default_of, to_plain
+from toolkit.config.section import to_plain
 from toolkit.data import DatasetLike
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
@@ -27,7 +27,7 @@ from .task import TASK_REGISTRY, Loss, Task
 
 
 def has_default_loss(cfg: CfgNode) -> bool:
-    return to_plain(cfg.LOSS) == default_of(cfg, "LOSS")
+    return to_plain(cfg.LOSS) == cfg.declarations["LOSS"].default
 
 
 @TASK_REGISTRY.register("supervised")
