@@ -222,6 +222,8 @@ class GivenModelTask(SupervisedTask):
     def checked(self, dataset: DatasetLike, key: str) -> DatasetLike:
         """Also refuse tensors with a NaN or an infinity that reaches the loss."""
         for column in tensors_in(getattr(dataset, "tensors", ())):
+            if column.sum().isfinite():  # This is far quicker than testing each value.
+                continue
             for row in (~column.isfinite()).nonzero()[:1, 0].tolist():
                 batch = to_device(default_collate([dataset[row]] * 2), device_of(self))
                 with evaluation_mode(self), comm.alone():
