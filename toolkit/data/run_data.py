@@ -211,7 +211,7 @@ class RunData:
             ids = _ids_on_all_ranks(dataset)[:, :limit]
             is_seen = np.asarray(np.isin(ids, trained_on["ids"]).any(0))
             rows, parts = part_ids(dataset, ids)
-            is_seen[rows[np.isin(parts, trained_on["ids"])]] = True  # type: ignore[index]
+            is_seen[rows[np.isin(parts, trained_on["ids"])]] = True
             own = results[name] = dict(results[name])
             if is_seen.any():
                 own["num_trained_on"] = int(is_seen.sum())
