@@ -22,6 +22,9 @@ Collate = Callable[[list[Any]], Batch]
 _ARRAY_TYPES = (np.ndarray, np.int64, np.int32, np.float64, np.float32)
 _SMALL_ARRAY_BYTES = 1 << 14
 
+_Seed = Callable[[int], object]
+"""The function that seeds one of the global generators."""
+
 
 class Chunk(NamedTuple):
     """The data for one forward pass. A step has one chunk for each accumulation step.
@@ -124,7 +127,7 @@ def _rows_of(tensors: object, indices: np.ndarray) -> Chunk:
 
 
 # For each global generator: the function that seeds it, and one that draws a number from it.
-_GENERATORS: dict[Callable[[int], object], Callable[[], object]] = {
+_GENERATORS: dict[_Seed, Callable[[], object]] = {
     random.seed: random.random,
     np.random.seed: np.random.rand,
     torch.default_generator.manual_seed: lambda: torch.rand((), dtype=torch.float64).item(),
@@ -145,14 +148,14 @@ class _SampleReader:
         self.dataset = dataset
         self.collate = collate
         self.seeds_all = not _reads_batches(dataset)
-        self.used: list[Callable[[int], object]] = []
+        self.used: list[_Seed] = []
 
     def __call__(self, request: Request) -> list[Chunk]:
         indices = request.indices.tolist()
         # The collate function goes on from the last sample's seed.
         last_seed = seeding.derive_seed(*request.seed, request.position + len(indices) - 1)
 
-        def probe(seed: Callable[[int], object]) -> object:
+        def probe(seed: _Seed) -> object:
             number = _GENERATORS[seed]()
             seed(last_seed)
             return number

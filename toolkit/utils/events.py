@@ -20,6 +20,9 @@ Kind = Literal["scalar", "latest", "image", "video", "histogram", "text"]
 
 _active: list["EventStorage"] = []
 
+Mark = tuple[int, int]
+"""A place in the log, to which it can be rewound."""
+
 
 def log(name: str, value: object, kind: Kind = "scalar") -> None:
     """Report a value to the run's writers. Outside a run, this does nothing.
@@ -153,10 +156,10 @@ class EventStorage:
             for means in self.since_row, self.since_epoch:
                 means.add(name, total / count, keep_earlier=kind == "scalar")
 
-    def mark(self) -> tuple[int, int]:
+    def mark(self) -> Mark:
         return len(self._pending), len(self.media)
 
-    def since(self, mark: tuple[int, int]) -> list[Entry]:
+    def since(self, mark: Mark) -> list[Entry]:
         """Return the numbers that were logged or watched since `mark`."""
         return self._pending[mark[0] :]
 
@@ -164,7 +167,7 @@ class EventStorage:
         """Add those numbers to the current step, with the values that their tensors have now."""
         self._pending += [Entry(self.iter, *map_tensors(torch.clone, e[1:])) for e in entries]
 
-    def rewind(self, mark: tuple[int, int]) -> None:
+    def rewind(self, mark: Mark) -> None:
         """Forget what was logged since `mark`, because the code that logged it will run again."""
         del self._pending[mark[0] :], self.media[mark[1] :]
         self._fetched = min(self._fetched, mark[0])

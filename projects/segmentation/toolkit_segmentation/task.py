@@ -124,7 +124,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
     def build_train_loader(self, dataset: DatasetLike, plan: BatchPlan) -> TrainLoader:
-        if dataset is None or not self.scaling.scale:
+        if not self.scaling.scale:
             return super().build_train_loader(dataset, plan)
         if isinstance(dataset, IterableDataset):
             raise UserError("TASK.ARGS.scale cannot cut windows from a stream. Remove it.")

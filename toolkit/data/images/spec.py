@@ -31,6 +31,9 @@ FAR_VALUE_CURE = (
     "real value."
 )
 
+PerChannel = tuple[float, ...]
+"""A number for each channel, or one for all of them."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ImageSpec:
@@ -60,8 +63,8 @@ class ImageSpec:
 
     image_size: Size
     in_channels: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    mean: PerChannel
+    std: PerChannel
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
     bands: tuple[int, ...] = ()
@@ -374,7 +377,7 @@ def _is_convertible(bands: int, channels: int) -> bool:
     return bands == channels or {bands, channels} == {1, 3}
 
 
-def _per_channel(key: str, given: tuple[float, ...], channels: int) -> tuple[float, ...]:
+def _per_channel(key: str, given: PerChannel, channels: int) -> PerChannel:
     values = tuple(map(float, np.ravel(given)))
     if len(values) not in (1, channels):
         raise UserError(

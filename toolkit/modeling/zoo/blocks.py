@@ -18,6 +18,9 @@ Stem = Literal["small", "imagenet"]
 BASIC_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 BOTTLENECK_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 
+Modules = Sequence[nn.Module]
+"""Modules that are run one after another."""
+
 
 class Classifier(nn.Module):
     """An image classifier in three parts, which is what every built-in model returns.
@@ -31,7 +34,7 @@ class Classifier(nn.Module):
         body: Iterable[nn.Module],
         width: int,
         num_classes: int,
-        neck: Sequence[nn.Module] = (),
+        neck: Modules = (),
     ) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)
@@ -113,8 +116,8 @@ class Residual(nn.Module):
         self,
         branch: Layers,
         shortcut: Layers,
-        before: Sequence[nn.Module] = (),
-        after: Sequence[nn.Module] = (),
+        before: Modules = (),
+        after: Modules = (),
     ) -> None:
         super().__init__()
         self.before = nn.Sequential(*before)
@@ -193,7 +196,7 @@ class Stages:
         num_classes: int,
         init: Init,
         block: Callable[[Slot], nn.Module],
-        first: Sequence[nn.Module] = (),
+        first: Modules = (),
         last: Callable[[int], Layers] = norm_relu,
     ) -> Classifier:
         """Build and initialise the network. Each stage after the first begins with stride 2.
