@@ -1,5 +1,7 @@
 """The config reference, generated from the declarations. `make docs` writes it."""
 
+from typing import Any
+
 from toolkit.config import yaml_text
 from toolkit.config.defaults import get_cfg
 from toolkit.config.keys import Key
@@ -29,7 +31,7 @@ def render_reference() -> str:
 
 def key_row(path: str, key: Key) -> str:
     """Return the Markdown table row of one key."""
-    default = key.default
+    default: Any = key.default
     if key.kind == "component" and not key.many:
         default = default["NAME"]
     shown = yaml_text.dump(default, flow=True)
