@@ -229,7 +229,7 @@ class VideoTask(Task):
         count = max(video.SAMPLE.SCORED - batch["start"], 0)
         first = Batch(clips.latents[:count], clips.text[:count], clips.seeds[:count], self.codec)
         real = self.codec.decode_clips(first.latents) if count else None
-        scores = {}
+        scores: dict[str, Tensor] = {}
         for suffix, model in self.models().items():
             errors = self.diffusion.errors(model, clips)
             own = {"loss": errors.mean(1)}
