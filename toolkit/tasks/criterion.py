@@ -14,6 +14,7 @@ from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.modes import shapes_made_by, trial
 from toolkit.utils import Batch, Settings, UserError, log_caveat, map_tensors
 from toolkit.utils.registry import owner
+from toolkit.utils.tree import widened
 
 from .denominators import TOTAL, Count, count_of, kind_of, recording_loss_calls, setting_of
 from .rows import Part, join_rows, padded_alike
@@ -222,7 +223,9 @@ class Criterion(nn.Module):
 
         def value(part: Part) -> Tensor:
             with trial(self), torch.no_grad():
-                return total_of(self.compute(*map_tensors(_wide_copy, part.data)))
+                # A loss may work in place, so it gets copies.
+                copies = map_tensors(lambda tensor: widened(tensor).clone(), part.data)
+                return total_of(self.compute(*copies))
 
         with recording_loss_calls() as calls:
             value(parts[0])
@@ -232,11 +235,6 @@ class Criterion(nn.Module):
             if not torch.allclose(value(before), value(after), equal_nan=True):
                 raise ValueError("their shapes differ, and padding changes the loss")
         return join_rows(padded)
-
-
-def _wide_copy(tensor: Tensor) -> Tensor:
-    """Copy a tensor, since a loss may work in place. Half precision becomes float32."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.clone()
 
 
 def _may_be_meant(other: Tensor, predictions: Tensor) -> bool:

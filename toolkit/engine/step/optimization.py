@@ -13,8 +13,7 @@ from toolkit.config import Timeline
 from toolkit.data import Chunk
 from toolkit.launch import watchdog
 from toolkit.modeling import MomentumCopy
-from toolkit.solver import OptimizerSpec, build_optimizer
-from toolkit.solver.build import build_with_exempt, check_specs
+from toolkit.solver.build import OptimizerSpec, build_optimizer, build_with_exempt, check_specs
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.tasks import Phase
@@ -64,6 +63,10 @@ class Optimization:
             unknown optimizer, or the `SOLVER` settings do not suit the phases or the optimizers.
     """
 
+    batch: Batch = None
+    phase = ""
+    _capture: Capture | None = None
+
     def __init__(
         self,
         placement: Placement,
@@ -77,14 +80,11 @@ class Optimization:
         self.timeline = timeline
         self.storage = storage or events.EventStorage()
         self.rates: dict[str, float] = {}
-        self.batch: Batch = None
-        self.phase = ""
         self.stepped_phases: list[str] = []
         self._specs = task.optimizer_specs()
         phases = task.phases()
         check_specs(cfg, self._specs)
         _check_phases(phases, self._specs)
-        self._capture: Capture | None = None
         self.proof = Proof(placement, shortcuts_for(placement))
         build = build or partial(build_optimizer, cfg)
         self.optimizers = {name: build(spec) for name, spec in self._specs.items()}
@@ -139,7 +139,7 @@ class Optimization:
                 On a GPU or with several processes, this may be reported only by the next `check`.
         """
         placement = self.placement
-        plan = self.placement.runtime.plan
+        plan = placement.runtime.plan
         step = self.storage.iter
         if self.proof.is_due:
             self.proof.settle(self.runners, chunks)
@@ -159,7 +159,8 @@ class Optimization:
             if schedule.starts:
                 self.rates |= {f"lr/{key}": lr for key, lr in schedule.group_rates(step).items()}
                 stopped += schedule.stopped(step)
-                resting += schedule.resting(step) + schedule.stopped(step)
+                resting += schedule.resting(step)
+        resting += stopped
 
         def run_phases(chunks: list[Chunk]) -> None:
             def enter_chunk(index: int) -> None:
@@ -258,7 +259,8 @@ class Optimization:
         cfg = self.placement.runtime.cfg
         for name, optimizer in self.optimizers.items():
             try:
-                saved, spec = state["optimizers"][name], self._specs[name]
+                saved = state["optimizers"][name]
+                spec = self._specs[name]
                 rebuild = partial(build_with_exempt, cfg, spec)
                 if not regroup_optimizer(saved, optimizer, spec.module, rebuild):
                     # All other settings keep their saved values, including any that a hook set.
@@ -277,19 +279,19 @@ class Optimization:
                 runner.scaler.load_state_dict(scaler)
         self.guard.skipped = state["skipped_steps"]
         self.rates = state["rates"]
-        self.proof.verdicts = dict(state["shortcuts"])
+        self.proof.verdicts = state["shortcuts"]
 
 
 def _check_phases(phases: list[Phase], specs: Mapping[str, OptimizerSpec]) -> None:
     if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
         raise UserError("A task's phases need distinct names, and `every` of at least 1.")
     stepped = {name: phase.name for phase in phases for name in phase.optimizers}
-    for name in stepped.keys() - specs.keys():
+    for name in stepped.keys() - specs:
         raise UserError(
             f"The phase {stepped[name]} steps {name!r}, not in optimizer_specs(). "
             f"{did_you_mean(name, specs)}"
         )
-    for name in specs.keys() - stepped.keys():
+    for name in specs.keys() - stepped:
         log_caveat(
             "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
             "`optimizers` of a Phase.",
