@@ -136,7 +136,7 @@ class TrainingSamples(_Samples):
     """
 
     augment: Augmentations
-    learned: Collection[str] | None
+    learned: Collection[str] | None = None
 
     def __getitem__(self, index: int) -> Sample:
         unused = () if self.learned is None else {"masks", "keypoints"} - set(self.learned)

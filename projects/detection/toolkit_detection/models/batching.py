@@ -33,7 +33,9 @@ class Batching(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, cfg: CfgNode, expected: Settings, multiple: int, channels: int = 3) -> None:
+    def __init__(
+        self, cfg: CfgNode, expected: Settings, multiple: int = 1, channels: int = 3
+    ) -> None:
         super().__init__()
         self.multiple = multiple
         self.channels = channels
