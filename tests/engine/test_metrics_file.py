@@ -42,8 +42,7 @@ def test_resume_parses_only_the_rows_that_it_drops(tmp_path, monkeypatch):
     (tmp_path / "metrics.json").write_text(lines(range(20_000)))
     parsed = []
     counting = types.SimpleNamespace(
-        dumps=json.dumps,
-        loads=lambda line, **options: parsed.append(line) or json.loads(line, **options),
+        dumps=json.dumps, loads=lambda line: parsed.append(line) or json.loads(line)
     )
     monkeypatch.setattr(metrics, "json", counting)
     assert resume(tmp_path, 19_990) == list(range(19_991))

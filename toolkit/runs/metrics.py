@@ -1,8 +1,9 @@
 """`metrics.json`, which may have any length, and so is read a row at a time from either end."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from mmap import MAP_PRIVATE, PROT_READ, mmap
 from pathlib import Path
 
@@ -35,8 +36,15 @@ def known_direction(metric: str) -> bool | None:
 
 def to_json(value: object, indent: int | None = None) -> str:
     """Return strict JSON, with null in place of NaN and infinity."""
-    finite = json.loads(json.dumps(value), parse_constant=lambda name: None)
-    return json.dumps(finite, indent=indent)
+    return json.dumps(_finite(value), indent=indent)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_rows(folder: Path) -> list[Record]:
