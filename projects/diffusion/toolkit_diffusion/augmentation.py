@@ -20,7 +20,7 @@ def draw_augmentations(count: int, probability: float, device: torch.device) -> 
     active = torch.rand(count, 6, device=device) < probability
     active[:, 0] = True
     # The stretch and the shift have two columns each.
-    return draws * torch.cat([active[:, :4], active[:, 4:].repeat_interleave(2, dim=1)], 1)
+    return draws * torch.cat([active[:, :4], active[:, 4:].repeat_interleave(2, dim=1)], dim=1)
 
 
 def augment(images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def augment(images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     height, width = images.shape[2:]
     flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.T
     turns = [angle.cos() - 1, angle.sin(), stretch * axis.cos(), stretch * axis.sin()]
-    description = torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], 1)
+    description = torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], dim=1)
     # Half precision would make the sampling grid inexact.
     with without_autocast(images.device):
         # grid_sample maps output pixels to input positions, so each factor is inverted.
@@ -46,10 +46,10 @@ def augment(images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         sides = torch.tensor([width, height]).to(images, non_blocking=True)
         shift = draws[:, 6:] * sides / 8
         radii = (sides - 1) / 2
-        affine = torch.cat([inverse * radii, -shift[:, :, None]], 2) / radii[:, None]
+        affine = torch.cat([inverse * radii, -shift[:, :, None]], dim=2) / radii[:, None]
         grid = F.affine_grid(affine, list(images.shape), align_corners=True)
         return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True), description
 
 
 def _rotation(angle: Tensor) -> Tensor:
-    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1).view(-1, 2, 2)

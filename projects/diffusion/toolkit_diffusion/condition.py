@@ -70,7 +70,7 @@ def paired() -> ImageCondition:
 @IMAGE_CONDITION_REGISTRY.register()
 def grayscale() -> ImageCondition:
     """Conditions on the mean of the image's channels, for colourisation."""
-    return lambda images: images.mean(1, keepdim=True)
+    return lambda images: images.mean(dim=1, keepdim=True)
 
 
 @IMAGE_CONDITION_REGISTRY.register()

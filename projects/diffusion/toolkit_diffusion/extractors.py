@@ -132,7 +132,7 @@ class Classifier(Extractor):
         return forward_features(self.network, self._prepare(images)).embedding
 
     def classify(self, images: Tensor) -> Tensor:
-        return self.network(self._prepare(images)).argmax(1)
+        return self.network(self._prepare(images)).argmax(dim=1)
 
     def _prepare(self, images: Tensor) -> Tensor:
         return self.spec.normalize(self.spec.fit(images)).contiguous()

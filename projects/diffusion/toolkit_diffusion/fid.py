@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
 
 def statistics_of(features: Tensor) -> Statistics:
     precise = features.double()
-    return Statistics(precise.mean(0), torch.atleast_2d(precise.T.cov()), features)
+    return Statistics(precise.mean(dim=0), torch.atleast_2d(precise.T.cov()), features)
 
 
 def read_statistics(path: str) -> Statistics:

@@ -30,7 +30,7 @@ class Draw(NamedTuple):
     weights: Tensor
 
     def mean(self, terms: Tensor) -> Tensor:
-        return (self.weights * terms.flatten(1).sum(1)).mean()
+        return (self.weights * terms.flatten(1).sum(dim=1)).mean()
 
 
 def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> Draw:

@@ -120,7 +120,7 @@ class Batch(NamedTuple):
         hints = self.latents[:, :, torch.arange(frames, device=device) // spacing * spacing]
         hidden = self.hidden.to(device, non_blocking=True)[:, None, None].expand_as(hints[:, :1])
         blank = self.codec.blank(hints.shape[-2:])[:, None]
-        return torch.cat([hidden, torch.where(hidden, blank, hints)], 1)
+        return torch.cat([hidden, torch.where(hidden, blank, hints)], dim=1)
 
 
 def encode_batch(items: Items, codec: Codec) -> Batch:

@@ -105,7 +105,7 @@ class Diffusion:
         target = noise
         if self.scheduler.config.prediction_type == "v_prediction":
             target = self.scheduler.get_velocity(clean, noise, levels)
-        inputs = torch.cat([noisy, clips.hints(self.video.HINT_SPACING)], 1)
+        inputs = torch.cat([noisy, clips.hints(self.video.HINT_SPACING)], dim=1)
         return (model(inputs, levels, clips.text).float() - target).square().mean((1, 3, 4))
 
     def timesteps(self, steps: int) -> list[float]:
@@ -143,7 +143,7 @@ class Diffusion:
         hints = clips.hints(self.video.HINT_SPACING)
         x = clips.noise(purpose) * solver.init_noise_sigma
         for level in timesteps:
-            inputs = torch.cat([solver.scale_model_input(x, level), hints], 1)
+            inputs = torch.cat([solver.scale_model_input(x, level), hints], dim=1)
             levels = torch.full([len(x)], level, device=x.device)
             output = model(inputs, levels, clips.text).float()
             if guidance != 1:

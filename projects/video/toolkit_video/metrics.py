@@ -42,7 +42,7 @@ def consistency(clips: Tensor) -> dict[str, Tensor]:
         correlation(_overlap(clips[:, :-1], -dy, -dx), _overlap(clips[:, 1:], dy, dx))
         for dy, dx in shifts
     ]
-    best, choice = torch.stack(scores).nan_to_num().max(0)  # Ties go to the shortest shift.
+    best, choice = torch.stack(scores).nan_to_num().max(dim=0)  # Ties go to the shortest shift.
     lengths = torch.tensor(shifts).float().norm(dim=1)
     return {"consistency": best.mean(1), "motion": lengths[choice].mean(1)}
 

@@ -72,11 +72,10 @@ class StoredLatents(LatentClips):
                 f"{root} is not an encoded cache, and not a folder of stored latents. "
                 f"{_LAYOUT} To encode videos, run: {ENCODE}"
             )
-        model = Path(cfg.VIDEO.BASE)
-        base = Base.read(model) if cfg.VIDEO.BASE else None
+        base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else None
         if base is None or base.pixels:
             raise UserError(f"{root}: set VIDEO.BASE to the model whose VAE made these latents.")
-        codec = LatentCodec(base, torch.device("cpu"), model)
+        codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
         self.root = root
         self._scale = 1.0 if scaled else codec.scale
         # The records are a list of pairs of files, or else a table.
@@ -155,7 +154,7 @@ class StoredLatents(LatentClips):
 
 def _pair_files(folder: Path) -> tuple[list[str], list[tuple[str, str]]]:
     """Return the ids in `videos/`, or those of any `id_list.json`, and each one's two files."""
-    places = folder / "videos", folder / "prompts"
+    places = [folder / "videos", folder / "prompts"]
     listing = folder / "id_list.json"
     videos, prompts = (files_by_stem(find_files(place, _SUFFIXES), place) for place in places)
     names = sorted(set(map(str, read_json(listing, list)))) if listing.is_file() else list(videos)

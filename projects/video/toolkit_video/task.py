@@ -58,7 +58,8 @@ class VideoTask(Task):
         video = cfg.VIDEO
         if cfg.MODEL.NAME.lower() == "resnet":
             raise UserError("Set MODEL.NAME to a model of clips: inflated_unet or small_unet.")
-        if video.FROZEN_DTYPE != "float32" and not (video.ONLY_TEMPORAL and cfg.SOLVER.AMP.ENABLED):
+        half = video.FROZEN_DTYPE != "float32"
+        if half and not (video.ONLY_TEMPORAL and cfg.SOLVER.AMP.ENABLED):
             raise UserError(
                 f"VIDEO.FROZEN_DTYPE {video.FROZEN_DTYPE} needs VIDEO.ONLY_TEMPORAL and "
                 "SOLVER.AMP.ENABLED. Turn both on, or set it to float32."
@@ -101,7 +102,7 @@ class VideoTask(Task):
         add("--size", type=image_size, default=self.info["image_size"], help="SIDE or HEIGHTxWIDTH")
         add("--frames", type=number(int, 1, 1024), default=self.cfg.VIDEO.FRAMES, help="in a clip")
         for key in _KEYS_WITH_FLAGS:
-            add(f"--{key}".lower().replace("_", "-"), dest=key, help=f"sets VIDEO.SAMPLE.{key}")
+            add("--" + key.lower().replace("_", "-"), dest=key, help=f"sets VIDEO.SAMPLE.{key}")
 
     def write_samples(self, request: SampleRequest) -> None:
         """Write clips side by side in one GIF or MP4 file, for `toolkit sample`."""
@@ -121,7 +122,7 @@ class VideoTask(Task):
         place = self.codec.device
         diffusion = Diffusion(self.base, video)
         prompts = Prompts(diffusion, self.codec, captions, request.hint, request.size, request.mask)
-        half = amp.ENABLED and place.type != "cpu"
+        half = amp.ENABLED and place != torch.device("cpu")
         if not half:
             self.float()  # Frozen weights may be stored in a half type.
         dtype = torch.float16 if amp.DTYPE == "float16" else device.half_dtype(place)

@@ -12,20 +12,20 @@ from .layers import Fold, PseudoConv3d, SpaceTimeBlock
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_SUPPORTED: dict[str, list[object]] = {
-    "_class_name": ["UNet2DConditionModel"],
-    "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
-    "mid_block_type": ["UNetMidBlock2DCrossAttn"],
-    "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
-    "addition_embed_type": [None],
-    "class_embed_type": [None],
-    "num_class_embeds": [None],
-    "encoder_hid_dim": [None],
-    "time_cond_proj_dim": [None],
-    "attention_type": ["default"],
-    "only_cross_attention": [False],
-    "dual_cross_attention": [False],
-    "center_input_sample": [False],
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "_class_name": ("UNet2DConditionModel",),
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "mid_block_type": ("UNetMidBlock2DCrossAttn",),
+    "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    "addition_embed_type": (None,),
+    "class_embed_type": (None,),
+    "num_class_embeds": (None,),
+    "encoder_hid_dim": (None,),
+    "time_cond_proj_dim": (None,),
+    "attention_type": ("default",),
+    "only_cross_attention": (False,),
+    "dual_cross_attention": (False,),
+    "center_input_sample": (False,),
 }
 
 

@@ -75,7 +75,7 @@ class MappingNetwork(nn.Module):
 
     def forward(self, sigma: Tensor, condition: Condition) -> Tensor:
         angles = 2 * torch.pi * (sigma.log() / 4)[:, None] * self.frequencies
-        hidden = torch.cat([angles.cos(), angles.sin()], 1)
+        hidden = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self.classes:
             hidden = hidden + class_rows(self.classes, condition.labels)
         if self.augmentation and condition.augmentation is not None:
@@ -115,7 +115,7 @@ class PatchNetwork(nn.Module):
             image = condition.image
             if image is None:
                 image = x.new_zeros(len(x), self.condition_channels, *x.shape[2:])
-            x = torch.cat([x, image], 1)
+            x = torch.cat([x, image], dim=1)
         return self.transform(x, self.mapping(sigma, condition), condition)
 
     def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
@@ -151,7 +151,7 @@ class Attention(nn.Module):
             if condition.padding is not None:
                 padding = condition.padding.bool()[:, :, None]
                 source = source.masked_fill(padding, 0)
-                empty = padding.all(1, keepdim=True)
+                empty = padding.all(dim=1, keepdim=True)
                 # A softmax over no tokens is undefined. Samples without tokens therefore attend to
                 # all positions, and their output is then set to zero.
                 visible = (~padding | empty).mT[:, None]

@@ -82,7 +82,7 @@ class FourierProjection(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Autocast would take a matrix product to half precision, which is too coarse for angles.
         angles = 2 * math.pi * (x[:, None] * self.frequencies).sum(dim=-1)
-        return self.projection(torch.cat([angles.cos(), angles.sin()], 1))
+        return self.projection(torch.cat([angles.cos(), angles.sin()], dim=1))
 
 
 class ResidualMapping(nn.Module):

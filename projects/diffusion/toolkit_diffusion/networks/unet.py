@@ -182,5 +182,5 @@ class DiffusionUNet(PatchNetwork):
         for blocks in reversed(self.up):
             x = blocks(x, style, condition)
             if skips:
-                x = torch.cat([resample(x, up=True), skips.pop()], 1)
+                x = torch.cat([resample(x, up=True), skips.pop()], dim=1)
         return F.pixel_shuffle(self.head(x), self.patch_size)

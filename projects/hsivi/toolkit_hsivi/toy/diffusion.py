@@ -38,9 +38,9 @@ class PointMlp(nn.Module):
         self.head = nn.Linear(width, out_channels)
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
-        inputs = torch.cat([x.flatten(1), sigma.log()[:, None] / 4], 1)
+        inputs = torch.cat([x.flatten(1), sigma.log()[:, None] / 4], dim=1)
         angles = inputs @ self.projection
-        features = torch.cat([inputs, angles.sin(), angles.cos()], 1)
+        features = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
         return self.head(self.hidden(features))[:, :, None, None]
 
 

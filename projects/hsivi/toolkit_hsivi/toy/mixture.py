@@ -28,7 +28,7 @@ class MixtureTeacher(Teacher):
         variance = (signal * GAUSSIAN_STD) ** 2 + spread**2
         # All centres are equally far from the origin, so only this term tells them apart.
         logits = sharpness.exp() * signal / variance * (points @ self.centres.T)
-        offset = points - (1 + pull) * signal * (logits.softmax(1) @ self.centres)
+        offset = points - (1 + pull) * signal * (logits.softmax(dim=1) @ self.centres)
         return ((1 + gain) * (spread / variance * offset) + shift).view_as(x)
 
     def adjustments(self, points: Tensor, t: Tensor) -> Tensor:

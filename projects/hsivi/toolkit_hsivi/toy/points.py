@@ -14,7 +14,7 @@ GAUSSIAN_STD = 0.5 / 1.414
 
 
 def _on_circle(angles: Tensor) -> Tensor:
-    return torch.stack([angles.cos(), angles.sin()], 1)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 def gaussian_centres() -> Tensor:
@@ -27,7 +27,7 @@ def _draw(distribution: str, count: int) -> Tensor:
     if distribution == "checkerboard":
         x = 4 * torch.rand(count) - 2
         y = torch.rand(count) - 2 * torch.randint(2, (count,)) + x.floor() % 2
-        return 2 * torch.stack([x, y], 1)
+        return 2 * torch.stack([x, y], dim=1)
     if distribution == "swissroll":
         angles = 1.5 * torch.pi * (1 + 2 * torch.rand(count))
         return (angles[:, None] * _on_circle(angles) + torch.randn(count, 2)) / 5

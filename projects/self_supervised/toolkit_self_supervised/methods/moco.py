@@ -67,6 +67,6 @@ class Moco(SelfSupervisedTask):
 
     def objective(self, embeddings: Tensor, large_views: list[Tensor]) -> Tensor:
         groups = zip(*(view.chunk(KEY_GROUPS) for view in large_views), strict=True)
-        keys = torch.cat([over_views(self.teacher, group) for group in groups], 1)
+        keys = torch.cat([over_views(self.teacher, group) for group in groups], dim=1)
         self.queue.offer(self.rows, keys[0])
         return info_nce(embeddings, keys, self.queue.value, self.temperature)
