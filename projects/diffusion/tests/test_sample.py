@@ -1,4 +1,3 @@
-import runpy
 import subprocess
 import sys
 
@@ -82,13 +81,6 @@ def test_two_processes_draw_the_same_samples(sample):
 def test_the_flags_stand_for_the_sampling_keys(sample):
     by_keys = sample("SAMPLING.STEPS", "2", "SAMPLING.GUIDANCE", "4")
     assert np.array_equal(sample("--steps", "2", "--guidance", "4"), by_keys)
-
-
-def test_the_command_also_runs_as_a_module(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["sample", checkpoint, "-o", str(tmp_path), "--count", "1"])
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_module("toolkit_diffusion.sample", run_name="__main__")
-    assert (tmp_path / "000000.png").exists()
 
 
 def test_toolkit_sample_needs_no_flag(checkpoint, train, tmp_path, monkeypatch):

@@ -286,7 +286,7 @@ def test_a_converted_checkpoint_is_a_base(run, configure, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("name", ["sample", "encode", "convert"])
+@pytest.mark.parametrize("name", ["encode", "convert"])
 def test_the_commands_also_run_as_modules(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--help"])
     with pytest.raises(SystemExit, match="0"):

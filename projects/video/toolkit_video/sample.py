@@ -1,8 +1,0 @@
-"""`python -m toolkit_video.sample`, another name for `toolkit sample`."""
-
-import sys
-
-from toolkit.cli import main
-
-if __name__ == "__main__":
-    sys.exit(main(["sample", *sys.argv[1:]]))
