@@ -22,6 +22,7 @@ from toolkit.data import (
     MapLoader,
     TrainLoader,
     building_data,
+    index_of,
     is_map_dataset,
     select,
 )
