@@ -11,7 +11,7 @@ from toolkit.checkpoint import read_checkpoint
 from toolkit.cli import main
 from toolkit.runs import read_json, read_rows
 
-FOLDERS = ["format_1", "format_1_sharded", "format_2"]
+FOLDERS = ["format_1", "format_1_sharded", "format_2", "format_3"]
 
 
 @pytest.fixture(params=FOLDERS)

@@ -1,5 +1,5 @@
 # A light Faster R-CNN on the BCCD blood cells, in minutes on two CPU cores.
-# Result: test AP 0.622, AP50 0.925
+# Result: test AP 0.622, AP50 0.923
 _BASE_: base.yaml
 MODEL:
   ARGS:
