@@ -35,7 +35,7 @@ SHORT = ["SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 2, "TEST.MAX_BATCHES", 1]
 
 @pytest.fixture(autouse=True)
 def log_the_new_heads(caplog):
-    caplog.set_level(logging.INFO, "toolkit_detection.models.heads")
+    caplog.set_level(logging.INFO, "toolkit")
 
 
 def build(config, name, arguments, classes=("disc", "block"), *overrides):

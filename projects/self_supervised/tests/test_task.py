@@ -209,7 +209,7 @@ def test_preview_shows_each_view(tmp_path):
 
 def test_a_copy_of_a_methods_file_is_a_plugin(tmp_path):
     mine = Path(shutil.copy(simclr.__file__, tmp_path / "mine.py"))
-    mine.write_text(mine.read_text().replace('name="simclr"', 'name="my_simclr"'))
+    mine.write_text(mine.read_text().replace('"simclr"', '"my_simclr"'))
     train(tmp_path / "a", {"PLUGINS": mine, "TASK.NAME": "my_simclr"})
     train(tmp_path / "b")
     first, second = (read_checkpoint(tmp_path / name / "model_final.pth") for name in "ab")
