@@ -44,6 +44,11 @@ def write_shards(path: Path, state: object) -> CheckpointState:
                 # first.
                 raise error.__context__ or error from None
 
+        def finish(self, metadata: Any, results: Any) -> None:
+            super().finish(metadata, results)
+            # In torch 2.11, the metadata that `save` returns lacks the places of the pieces.
+            metadata.storage_data = {r.index: r.storage_data for own in results for r in own}
+
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor, name: str) -> dict[str, str]:
